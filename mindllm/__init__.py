@@ -1,0 +1,1 @@
+"""Train and fine-tune decoder language models with MindSpore."""

@@ -1,0 +1,1 @@
+"""The typed, closed configuration, and its loading from YAML."""

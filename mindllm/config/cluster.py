@@ -1,0 +1,68 @@
+"""The `parallel` and `ascend` blocks."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from mindllm.config.section import Section
+
+
+class ParallelConfig(Section):
+    dp: PositiveInt = 1
+    """Data-parallel degree."""
+    mp: PositiveInt = 1
+    """Model-parallel degree: splits heads, feed-forward width and vocabulary."""
+    pp: PositiveInt = 1
+    """Pipeline stages."""
+    stage_layers: tuple[PositiveInt, ...] | None = None
+    """Layers in each stage. Default: as even as possible, with the fewest in the last stage and then the first."""
+    shard_optimizer: bool = False
+    """Split weights, masters and moments over the data-parallel ranks."""
+    shard_accumulators: bool = False
+    """Split the gradient accumulators too. It saves memory, and reduces gradients once a micro-batch."""
+    sequence: bool = False
+    """Split the residual stream's tokens over the model-parallel ranks."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute the cheap, large activations (`selective`) or whole layers (`full`) in the backward pass."""
+
+    @property
+    def cards(self) -> int:
+        return self.dp * self.mp * self.pp
+
+
+class FusedConfig(Section):
+    flash_attention: bool = True
+    """Use the flash attention kernel."""
+    rms_norm: bool = True
+    """Use the fused RMSNorm kernel."""
+    rope: bool = True
+    """Use the fused rotary embedding kernel."""
+    swiglu: bool = True
+    """Use the fused SwiGLU kernel."""
+    adamw: bool = True
+    """Use the fused AdamW kernel."""
+
+
+class AscendConfig(Section):
+    fused: FusedConfig = FusedConfig()
+    """Off switches for the fused kernels. Outside its limits, a kernel gives way to its plain composition."""
+    sink: bool = True
+    """Feed batches through the card's data queue."""
+    max_memory_gb: float | None = Field(None, gt=0)
+    """The size of MindSpore's memory pool. Default: 58 on 64 GB cards, 30 on 32 GB cards."""
+    jit_level: Literal["O0", "O1"] = "O0"
+    """MindSpore's optimisation level."""
+    connect_timeout: PositiveInt | None = None
+    """Seconds that HCCL waits for its peers at the start. Default: `HCCL_CONNECT_TIMEOUT`, else 7200."""
+    collective_timeout: PositiveInt | None = None
+    """Seconds that a collective may take. Default: `HCCL_EXEC_TIMEOUT`, else CANN's."""
+    operator_timeout: PositiveInt | None = None
+    """Seconds that an operator may take. Default: MindSpore's."""
+    device_id: NonNegativeInt | None = None
+    """The card of a one-card run. Under msrun, the launcher assigns the cards."""
+    deterministic: bool = False
+    """Make runs repeat bit for bit, at a cost in speed."""
+    save_graphs: bool = False
+    """Write MindSpore's intermediate graphs to `output_dir/graphs`."""
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    """The first and last step to profile, into `output_dir/profile`."""

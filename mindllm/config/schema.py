@@ -1,0 +1,41 @@
+"""The whole configuration of a run."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt
+
+from mindllm.config.checkpoint import CheckpointConfig
+from mindllm.config.cluster import AscendConfig, ParallelConfig
+from mindllm.config.data import DataConfig, TokenizerConfig
+from mindllm.config.model import ModelConfig
+from mindllm.config.section import Section
+from mindllm.config.training import OptimizerConfig, TrainConfig
+
+
+class Config(Section):
+    seed: NonNegativeInt = 0
+    """Decides initial weights, data order and dropout masks."""
+    output_dir: str = "output"
+    """Receives `metrics.jsonl`, `config.yaml`, prepared data and checkpoints."""
+    device: Literal["auto", "cpu", "ascend"] = "auto"
+    """`auto` is Ascend on a machine that has an NPU, else CPU."""
+    chip: str = "910B2"
+    """What `rehearse`, `compile` and `check` assume where there is no card."""
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    ascend: AscendConfig = AscendConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def micro_batch(self) -> int:
+        """Rows that a data-parallel rank computes at once."""
+        return self.train.micro_batch or (1 if self.parallel.pp > 1 else self.train.global_batch // self.parallel.dp)
+
+    @property
+    def accumulation(self) -> int:
+        """Micro-batches in one optimizer step."""
+        return self.train.global_batch // (self.parallel.dp * self.micro_batch)

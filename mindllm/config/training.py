@@ -1,0 +1,53 @@
+"""The `train` and `optimizer` blocks."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from mindllm.config.section import Section
+
+Precision = Literal["fp32", "fp16", "bf16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LossScaleConfig(Section):
+    initial: float = Field(65536.0, ge=1)
+    """The scale of the first step."""
+    factor: float = Field(2.0, ge=1)
+    """An overflow divides the scale by this, and a clean window multiplies it."""
+    window: PositiveInt = 1000
+    """Clean steps in a row after which the scale grows."""
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Optimizer steps. Give this or `epochs`."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training data."""
+    global_batch: PositiveInt = 8
+    """Rows in one optimizer step, over all cards."""
+    micro_batch: PositiveInt | None = None
+    """Rows that a data-parallel rank computes at once. Default: all its rows, or one under a pipeline."""
+    precision: Precision = "fp32"
+    """The type of working weights and activations. Masters, moments and accumulators are always fp32."""
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    """Dynamic loss scaling, which fp16 uses."""
+    mode: Literal["graph", "pynative"] = "graph"
+    """`pynative` runs operator by operator on one device, for debugging."""
+
+
+class OptimizerConfig(Section):
+    lr: PositiveFloat = 1e-4
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's decay rates for the two moments."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay. Norms and biases have none."""
+    bias_correction: bool = True
+    """Off gives MindSpore's `AdamWeightDecay`, with which CPM was tuned."""
+    clip_norm: PositiveFloat | None = 1.0
+    """The largest global gradient norm; `null` turns clipping off."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up."""

@@ -1,0 +1,1 @@
+"""Files of text and tokens in, batches out."""

@@ -1,0 +1,1 @@
+"""Chips, layout checks and cost formulas."""
