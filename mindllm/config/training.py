@@ -32,6 +32,8 @@ class TrainConfig(Section):
     """The type of working weights and activations. Masters, moments and accumulators are always fp32."""
     loss_scale: LossScaleConfig = LossScaleConfig()
     """Dynamic loss scaling, which fp16 uses."""
+    freeze: tuple[str, ...] = ()
+    """Patterns, with `*` as a wildcard, of the tensors that are not trained."""
     mode: Literal["graph", "pynative"] = "graph"
     """`pynative` runs operator by operator on one device, for debugging."""
 
