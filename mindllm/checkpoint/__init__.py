@@ -1,1 +1,5 @@
-"""Reading and writing weights and training state."""
+"""Weights on disk: our own checkpoints, and import and export of other formats."""
+
+from mindllm.checkpoint.initial import InitialWeights
+
+__all__ = ["InitialWeights"]

@@ -1,0 +1,37 @@
+"""Fresh weights that depend only on the seed and each tensor's name."""
+
+import numpy as np
+
+from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import WEIGHTS, Region, TensorSpec, logical_tensors
+
+# Each block of rows has a generator of its own, so that a rank draws only the blocks that it holds.
+_BLOCK_ROWS = 64
+
+
+class InitialWeights:
+    def __init__(self, arch: Architecture, seed: int) -> None:
+        self.architecture = arch
+        self._seed = seed
+        self._specs = logical_tensors(arch)
+
+    def read(self, kind: str, name: str, region: Region) -> np.ndarray:
+        spec = self._specs[name]
+        values = np.zeros([axis.stop - axis.start for axis in region], np.float32)
+        if kind != WEIGHTS or spec.role == "bias":
+            return values
+        if spec.role == "gain":
+            return values + 1
+        rows, *rest = region
+        for first in range(rows.start - rows.start % _BLOCK_ROWS, rows.stop, _BLOCK_ROWS):
+            start, stop = max(first, rows.start), min(first + _BLOCK_ROWS, rows.stop)
+            stream = np.random.SeedSequence(self._seed, spawn_key=(first, *name.encode()))
+            block = np.random.default_rng(stream).standard_normal((stop - first, *spec.shape[1:]), np.float32)
+            values[start - rows.start : stop - rows.start] = block[(slice(start - first, None), *rest)]
+        values *= self._deviation(spec)
+        return values
+
+    def _deviation(self, spec: TensorSpec) -> float:
+        if self.architecture.init_std is not None:
+            return self.architecture.init_std
+        return float(spec.shape[-1 if spec.role == "table" else -2] ** -0.5)

@@ -1,0 +1,103 @@
+"""The known families, and the architecture that a `model` block describes."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+from mindllm.config.model import ModelConfig
+from mindllm.errors import UserError
+from mindllm.families.architecture import Architecture
+from mindllm.families.baichuan import BAICHUAN
+from mindllm.families.baichuan2 import BAICHUAN2
+from mindllm.families.cpm import CPM
+from mindllm.families.family import Family
+from mindllm.families.gpt2 import GPT2
+
+# Where families share a Hugging Face model type, the first that recognises a config takes it.
+FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2)}
+
+
+def find_family(name: str) -> Family:
+    if name not in FAMILIES:
+        raise UserError(f"model.family: there is no family {name!r}. {_choices(name, FAMILIES)}")
+    return FAMILIES[name]
+
+
+def resolve_architecture(
+    model: ModelConfig, *, stored: Architecture | None = None, tokenizer_vocab: int | None = None
+) -> Architecture:
+    """The architecture to build: that of the stored weights, else a preset, with the block's keys on top."""
+    given = model.model_dump(include=set(Architecture.__dataclass_fields__), exclude_none=True)
+    arch = _from_keys(model, given, tokenizer_vocab) if stored is None else _from_stored(model, given, stored)
+    check_shape(arch)
+    if tokenizer_vocab is not None and tokenizer_vocab > arch.vocab:
+        remedy = "grow the embedding and head" if stored else "hold them all"
+        raise UserError(
+            f"The tokenizer has {tokenizer_vocab} ids, but the model has {arch.vocab}. "
+            f"Set model.vocab to {tokenizer_vocab} to {remedy}, or use the model's own tokenizer."
+        )
+    return arch
+
+
+def check_shape(arch: Architecture) -> None:
+    if arch.hidden % arch.heads:
+        raise UserError(f"model.heads ({arch.heads}) must divide model.hidden ({arch.hidden}).")
+    if arch.heads % arch.kv_heads:
+        raise UserError(f"model.kv_heads ({arch.kv_heads}) must divide model.heads ({arch.heads}).")
+    if arch.position_scheme == "rope" and arch.head_size % 2:
+        raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {arch.head_size}.")
+
+
+def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int | None) -> Architecture:
+    if model.family is None:
+        raise UserError(f"Give model.family ({', '.join(FAMILIES)}) or model.weights.")
+    family = find_family(model.family)
+    derived: dict[str, Any] = {}
+    if model.size is None:
+        if missing := [f"model.{key}" for key in ("layers", "hidden", "heads") if key not in given]:
+            raise UserError(f"Give model.size ({', '.join(family.presets)}), or else {' and '.join(missing)}.")
+        derived["vocab"] = model.vocab or tokenizer_vocab
+        if derived["vocab"] is None:
+            raise UserError("The size of the vocabulary is unknown. Give model.vocab, model.size or a tokenizer.")
+    if model.hidden is not None and (model.size is None or model.hidden != _preset(family, model.size).hidden):
+        derived["ffn"] = family.default_ffn(model.hidden)
+    if model.heads is not None:
+        derived["kv_heads"] = model.heads
+    base = family.smallest if model.size is None else _preset(family, model.size)
+    return replace(base, **(derived | given))
+
+
+def _from_stored(model: ModelConfig, given: dict[str, Any], stored: Architecture) -> Architecture:
+    family = find_family(model.family or stored.family)
+    free = {"dropout", "z_loss"}
+    if stored.position_scheme != "learned":
+        free.add("positions")
+    if given.get("vocab", 0) > stored.vocab:
+        free.add("vocab")
+    claimed = dict(given)
+    if model.size is not None:
+        preset = _preset(family, model.size)
+        claimed = {key: getattr(preset, key) for key in ("layers", "hidden", "heads")} | given
+    clashes = [
+        f"{key} is {getattr(stored, key)} there and {value} here"
+        for key, value in claimed.items()
+        if key not in free and value != getattr(stored, key)
+    ]
+    if clashes:
+        raise UserError(
+            f"The weights do not fit the `model` block: {'; '.join(clashes)}. "
+            "Weights supply their own family and shape, so remove these keys or name other weights."
+        )
+    return replace(stored, **given)
+
+
+def _preset(family: Family, size: str) -> Architecture:
+    if size.lower() not in family.presets:
+        raise UserError(f"model.size: {family.name} has no size {size!r}. {_choices(size, family.presets)}")
+    return family.presets[size.lower()]
+
+
+def _choices(name: str, valid: Collection[str]) -> str:
+    nearest = get_close_matches(name.lower(), valid, n=1)
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from {', '.join(valid)}."
