@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from mindllm.config.section import Section
+from mindllm.config.section import Section, refuse_both
 
 Precision = Literal["fp32", "fp16", "bf16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -21,7 +21,7 @@ class LossScaleConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
-    """Optimizer steps. Give this or `epochs`."""
+    """Optimizer steps. Give this or `epochs`; with neither, a run lasts one epoch."""
     epochs: PositiveFloat | None = None
     """Passes over the training data."""
     global_batch: PositiveInt = 8
@@ -36,6 +36,13 @@ class TrainConfig(Section):
     """Patterns, with `*` as a wildcard, of the tensors that are not trained."""
     mode: Literal["graph", "pynative"] = "graph"
     """`pynative` runs operator by operator on one device, for debugging."""
+    eval_every: PositiveInt | Literal["epoch"] | None = None
+    """Steps between evaluations on the held-out data, which is always evaluated at the start and the end."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> "TrainConfig":
+        refuse_both(self, "steps", "epochs")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -51,5 +58,20 @@ class OptimizerConfig(Section):
     """Off gives MindSpore's `AdamWeightDecay`, with which CPM was tuned."""
     clip_norm: PositiveFloat | None = 1.0
     """The largest global gradient norm; `null` turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine", "wsd", "cpm"] = "constant"
+    """How the learning rate moves after warm-up. `wsd` is warmup-stable-decay."""
     warmup_steps: NonNegativeInt | None = None
     """Steps of linear warm-up."""
+    warmup_fraction: float | None = Field(None, ge=0, le=1)
+    """Warm-up as a share of all steps, in place of `warmup_steps`."""
+    final_lr: NonNegativeFloat = 0.0
+    """The rate at which the `linear`, `cosine` and `wsd` schedules end."""
+    decay_fraction: float = Field(0.1, gt=0, le=1)
+    """The last share of all steps, over which `wsd` decays."""
+
+    @model_validator(mode="after")
+    def _has_one_schedule(self) -> "OptimizerConfig":
+        refuse_both(self, "warmup_steps", "warmup_fraction")
+        if self.final_lr > self.lr and self.schedule in ("linear", "cosine", "wsd"):
+            raise ValueError(f"`final_lr` ({self.final_lr:g}) is above `lr` ({self.lr:g}); lower it")
+        return self

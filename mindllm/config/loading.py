@@ -1,0 +1,127 @@
+"""From a file, its bases and the overrides to a validated `Config`."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from mindllm.config.document import Document, Key, dotted, read_file, read_override
+from mindllm.config.mistakes import explain
+from mindllm.config.schema import Config
+from mindllm.errors import UserError
+
+MAX_FILES = 64
+
+# Two ways to say one thing. Setting either replaces the other where that was inherited.
+_ALTERNATIVES = (
+    ("train", "steps", "epochs"),
+    ("optimizer", "warmup_steps", "warmup_fraction"),
+    ("tokenizer", "path", "train_vocab"),
+)
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where each key was written, so that any later check can name the file and the line."""
+
+    file: str = "config"
+    places: dict[Key, str] = field(default_factory=dict)
+
+    def describe(self, key: Key | str, message: str) -> str:
+        """A key that the user left out is placed at its block."""
+        path = tuple(key.split(".")) if isinstance(key, str) else key
+        inside = (place for other, place in self.places.items() if other[: len(path)] == path)
+        around = (self.places[path[:size]] for size in range(len(path), 0, -1) if path[:size] in self.places)
+        return f"{next(inside, None) or next(around, self.file)}: {dotted(path) or 'config'}: {message}"
+
+    def refuse(self, mistakes: Iterable[tuple[Key | str, str]]) -> None:
+        """Raise one error that lists all the mistakes, if there are any."""
+        _raise_all([self.describe(key, message) for key, message in mistakes])
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file with its `base_config` files, and apply `key.path=value` overrides."""
+    return load_with_origins(path, overrides)[0]
+
+
+def load_with_origins(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> tuple[Config, Origins]:
+    return _validate(str(path), [*_with_bases(Path(path), (), []), *map(read_override, overrides)])
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> tuple[Config, Origins]:
+    return _validate("config", [Document(config.model_dump(mode="json")), *map(read_override, overrides)])
+
+
+def dump_config(config: Config) -> str:
+    """The resolved configuration, as YAML that `load_config` reads back unchanged."""
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "'" if value == "None" else style)
+
+
+def _validate(file: str, layers: Sequence[Document]) -> tuple[Config, Origins]:
+    values: dict[str, Any] = {}
+    places: dict[Key, str] = {}
+    for layer in layers:
+        _drop_replaced(values, layer.values)
+        values = _merged(values, layer.values)
+        places |= layer.places
+    origins = Origins(file, places)
+    messages = [message for layer in layers for message in layer.duplicates]
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        messages += [origins.describe(key, message) for key, message in explain(error, values)]
+    _raise_all(messages)
+    return config, origins
+
+
+def _with_bases(path: Path, children: tuple[Path, ...], visited: list[Path]) -> Iterator[Document]:
+    """The files that `path` inherits from, in order, and then `path` itself."""
+    document = read_file(path)
+    visited.append(path)
+    bases = document.values.pop("base_config", None) or []
+    place = document.places.get(("base_config",))
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise UserError(f"{place}: base_config: expected a file name, or a list of them.")
+        candidates = [path.parent / os.path.expanduser(base), Path(base)]
+        found = next((candidate for candidate in candidates if os.path.isfile(candidate)), None)
+        if found is None:
+            raise UserError(f"{place}: base_config: {base} is neither beside this file nor in the working directory.")
+        if found.resolve() in (lineage := (*children, path.resolve())):
+            raise UserError(f"{place}: base_config: {base} inherits from this file in turn. Break the circle.")
+        if len(visited) >= MAX_FILES:
+            raise UserError(f"{place}: base_config: a config may be made of at most {MAX_FILES} files.")
+        yield from _with_bases(found, lineage, visited)
+    yield document
+
+
+def _merged(base: Any, layer: Any) -> Any:
+    """Blocks merge key by key. Anything else, lists included, is replaced whole."""
+    if not (isinstance(base, dict) and isinstance(layer, dict)):
+        return layer
+    return base | {name: _merged(base.get(name), value) for name, value in layer.items()}
+
+
+def _drop_replaced(inherited: dict[str, Any], layer: dict[str, Any]) -> None:
+    for block, first, second in _ALTERNATIVES:
+        old, new = inherited.get(block), layer.get(block)
+        if isinstance(old, dict) and isinstance(new, dict):
+            for given, replaced in ((first, second), (second, first)):
+                if new.get(given) is not None:
+                    old.pop(replaced, None)
+
+
+def _raise_all(messages: Sequence[str]) -> None:
+    if len(messages) == 1:
+        raise UserError(messages[0])
+    if messages:
+        raise UserError("\n  ".join([f"the config has {len(messages)} mistakes:", *messages]))

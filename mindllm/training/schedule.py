@@ -1,0 +1,59 @@
+"""How long a run lasts, and the learning rate of each of its steps."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+from mindllm.config import Config
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps count from 1, skipped ones included, so that all of this follows from the step alone."""
+
+    config: Config
+    rows: int
+    """Rows in one epoch. A step may hold the end of one epoch and the start of the next."""
+
+    @property
+    def steps(self) -> int:
+        train = self.config.train
+        return train.steps or math.ceil(_exact(train.epochs or 1) * self.rows / train.global_batch)
+
+    @property
+    def warmup(self) -> int:
+        optimizer = self.config.optimizer
+        return optimizer.warmup_steps or int(self.steps * _exact(optimizer.warmup_fraction or 0))
+
+    def epoch(self, step: int) -> float:
+        """Epochs done after `step`."""
+        return step * self.config.train.global_batch / self.rows
+
+    def is_due(self, step: int, every: int | Literal["epoch"] | None) -> bool:
+        """Whether something that is done `every` so often, and at the end, follows `step`."""
+        if step == self.steps:
+            return True
+        if every == "epoch":
+            return int(self.epoch(step)) > int(self.epoch(step - 1))
+        return every is not None and step % every == 0
+
+    def learning_rate(self, step: int) -> float:
+        optimizer, done, total, warmup = self.config.optimizer, step - 1, self.steps, self.warmup
+        if done < warmup:
+            return optimizer.lr * done / warmup
+        if optimizer.schedule == "constant":
+            return optimizer.lr
+        if optimizer.schedule == "cpm":  # Its slope ignores the warm-up, so it ends above zero.
+            return optimizer.lr * (total - (done - warmup)) / total
+        start = warmup
+        if optimizer.schedule == "wsd":
+            start = max(warmup, total - math.ceil(total * _exact(optimizer.decay_fraction)))
+        decayed = max(done - start, 0) / (total - start)
+        left = (1 + math.cos(math.pi * decayed)) / 2 if optimizer.schedule == "cosine" else 1 - decayed
+        return optimizer.final_lr + (optimizer.lr - optimizer.final_lr) * left
+
+
+def _exact(number: float) -> Fraction:
+    """The decimal that the user wrote: 0.29 of 100 steps is 29, not 28."""
+    return Fraction(str(number))
