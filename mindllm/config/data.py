@@ -1,28 +1,84 @@
 """The `tokenizer` and `data` blocks."""
 
-from typing import Literal
+import codecs
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from mindllm.config.section import Section
+
+Format = Literal[
+    "auto",
+    "text",
+    "document",
+    "alpaca",
+    "sharegpt",
+    "messages",
+    "chid",
+    "chid_zero_shot",
+    "mindrecord",
+    "megatron",
+    "megatron_sft",
+]
 
 
 class TokenizerConfig(Section):
     path: str | None = None
     """A SentencePiece model, a `tokenizer.json`, or a folder that holds one. Default: that of `model.weights`."""
-    train_vocab: PositiveInt | None = None
-    """Train a SentencePiece model of this size on `data.train`."""
+    train_vocab: int | None = Field(None, ge=300)
+    """Train a SentencePiece model of this size on `data.train`. 259 of its entries are bytes and special tokens."""
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    """A file, a folder, a glob, a Megatron prefix or a prepared folder. A bare string stands for this key."""
+    weight: PositiveFloat | None = None
+    """This source's share of the training rows, relative to the others. Give it for every source or for none."""
+    format: Format | None = None
+    """Default: `data.format`."""
+
+
+def _spell_out(sources: Any) -> Any:
+    if isinstance(sources, str | dict):
+        sources = [sources]
+    if not isinstance(sources, list | tuple):
+        return sources
+    return [{"path": source} if isinstance(source, str) else source for source in sources]
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_spell_out)]
 
 
 class DataConfig(Section):
-    train: tuple[str, ...] = ()
-    """Files to train on."""
-    eval: tuple[str, ...] = ()
-    """Held-out files."""
+    train: Sources = ()
+    """Sources to train on."""
+    eval: Sources = ()
+    """Held-out sources. Each gets a loss of its own."""
+    held_out: float = Field(0.0, ge=0, lt=1)
+    """The fraction of each training source to evaluate on instead."""
+    split: str | None = None
+    """Megatron's split string, such as `"969,30,1"`: the train, held-out and unused shares of Megatron sources."""
+    format: Format = "auto"
+    """What the sources hold, where detection cannot tell."""
+    encoding: str = "utf-8"
+    """The encoding of text files that are not Unicode, such as `gb18030`."""
+    skip_bad_records: bool = False
+    """Count broken records and go on, instead of stopping at the first."""
+    chat_format: Literal["auto", "template", "baichuan2", "plain", "none"] = "auto"
+    """How a conversation becomes tokens. `auto` is the tokenizer's own format if it has one, else `plain`."""
     seq_length: PositiveInt = 1024
     """Tokens in a row."""
     packing: bool = True
-    """Put several documents in a row. They cannot see one another."""
+    """Put several samples in a row."""
+    reset_position_ids: bool | None = None
+    """Count positions from 0 in each sample of a row. Default: as `packing`."""
+    reset_attention_mask: bool | None = None
+    """Keep the samples of a row from seeing one another. Default: as `packing`."""
+    eod_mask_loss: bool = True
+    """Leave out the prediction that a document's end token makes of the next document."""
+    loss_average: Literal["token", "sample"] = "token"
+    """What counts equally in a step's loss: every trained token, or every sample."""
     shuffle: bool = True
     """Read the rows in a new order each epoch."""
     mask: Literal["tril", "segments"] = "tril"
@@ -31,4 +87,52 @@ class DataConfig(Section):
     @property
     def isolates_samples(self) -> bool:
         """Whether a row can hold several segments, so that a plain causal mask is not enough."""
-        return self.packing
+        return self.packing if self.reset_attention_mask is None else self.reset_attention_mask
+
+    @property
+    def restarts_positions(self) -> bool:
+        return self.packing if self.reset_position_ids is None else self.reset_position_ids
+
+    @field_validator("train")
+    @classmethod
+    def _weigh_all_or_none(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        if len({source.weight is None for source in sources}) > 1:
+            raise ValueError("give a `weight` to every source or to none")
+        return sources
+
+    @field_validator("eval")
+    @classmethod
+    def _weigh_none(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        if any(source.weight for source in sources):
+            raise ValueError("held-out sources are read whole and take no `weight`")
+        return sources
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+            return codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"{encoding!r} is no text encoding; try `gb18030`, `big5` or `cp1252`") from None
+
+    @field_validator("split")
+    @classmethod
+    def _three_shares(cls, split: str | None) -> str | None:
+        if split is not None:
+            split_shares(split)
+        return split
+
+    @model_validator(mode="after")
+    def _one_way_to_hold_out(self) -> "DataConfig":
+        if self.split and self.held_out:
+            raise ValueError("give `split` or `held_out`, not both")
+        return self
+
+
+def split_shares(split: str) -> list[float]:
+    """The train, held-out and unused fractions of a Megatron split string."""
+    parts = [float(part) for part in re.findall(r"-?(?:\d+\.?\d*|\.\d+)", split)]
+    if not 1 <= len(parts) <= 3 or parts[0] <= 0 or min(parts) < 0:
+        raise ValueError('expected one to three shares, the first above 0, such as "969,30,1"')
+    return [part / sum(parts) for part in parts] + [0.0] * (3 - len(parts))

@@ -1,0 +1,59 @@
+"""What every format is turned into before it is collated."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+IGNORE = -100  # the label of a position that has no target
+
+
+class Origin(NamedTuple):
+    """Where a sample came from and, in a multiple-choice task, what it asks."""
+
+    file: int  # an index into the `files` of its rows
+    record: int  # counted from 1; the line, in a file that has a record a line
+    question: int = -1
+    candidate: int = -1
+    answer: int = -1
+
+
+class Sample(NamedTuple):
+    """A document, a piece of a long one, or a conversation.
+
+    `labels` is not shifted, and is one longer than `tokens`: the target of `tokens[i]` is `labels[i + 1]`.
+    """
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    origin: Origin
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], labels: Sequence[int], origin: Origin) -> "Sample":
+        """From tokens and as many unshifted labels. Nothing follows the last token."""
+        return cls(np.array(tokens, np.int32), np.array([*labels, IGNORE], np.int32), origin)
+
+
+class Row(NamedTuple):
+    """The samples of one row, end to end and without padding."""
+
+    tokens: np.ndarray
+    labels: np.ndarray  # shifted, and as long as `tokens`
+    lengths: np.ndarray  # of each sample
+    origins: Sequence[Origin] = ()
+
+    def counts(self) -> tuple[int, int]:
+        """The row's targets, and its samples that have any."""
+        targets = self.sample_targets()
+        return int(targets.sum()), np.count_nonzero(targets)
+
+    def sample_targets(self) -> np.ndarray:
+        return np.add.reduceat(self.labels != IGNORE, np.cumsum(self.lengths) - self.lengths, dtype=np.int32)
+
+
+EMPTY_ROW = Row(*np.zeros((3, 0), np.int32))
+
+
+def lengths_from_ends(is_end: np.ndarray) -> np.ndarray:
+    """Sample lengths of a row whose samples' last tokens are marked. What follows the last mark is a sample too."""
+    return np.diff(np.flatnonzero(is_end[:-1]), prepend=-1, append=len(is_end) - 1)
