@@ -1,12 +1,16 @@
 """The `checkpoint` block."""
 
+from typing import Literal
+
 from pydantic import PositiveInt
 
 from mindllm.config.section import Section
 
 
 class CheckpointConfig(Section):
-    every: PositiveInt | None = None
-    """Steps between checkpoints. The last step is always saved."""
+    every: PositiveInt | Literal["epoch"] | None = None
+    """Steps between checkpoints, or `epoch`. The last step is always saved."""
     keep: PositiveInt = 2
     """How many of the newest checkpoints to keep."""
+    keep_every: PositiveInt | None = None
+    """A checkpoint is also saved at each multiple of this step, and kept for good."""

@@ -1,0 +1,93 @@
+"""An architecture to and from the config.json of a Hugging Face folder."""
+
+import json
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from mindllm import storage
+from mindllm.config.model import ModelConfig
+from mindllm.errors import UserError
+from mindllm.families import FAMILIES, find_family
+from mindllm.families.architecture import Architecture
+from mindllm.families.family import Family, HfConfig
+from mindllm.families.registry import check_shape
+
+log = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+MAX_LAYERS = 1000
+
+# Published configs name neither the head nor the position scheme, so an export records them under this key.
+_RECORD = "mindllm"
+_RECORD_VERSION = 1
+_RECORDED = ("family", "head", "position_scheme")
+_SIZES = ("vocab", "hidden", "layers", "heads", "kv_heads", "ffn", "positions")
+
+
+def read_description(path: Path, model: ModelConfig) -> Architecture:
+    """`model` settles the family where the file leaves it open."""
+    config = storage.read_json(path)
+    try:
+        record = config.get(_RECORD, {})
+        if record and record["version"] != _RECORD_VERSION:
+            raise ValueError(f"its `{_RECORD}` entry has version {record['version']}; upgrade mindllm")
+        family = _family(config, record.get("family") or model.family)
+        fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
+        return parse_architecture(asdict(family.smallest) | fields)
+    except KeyError as error:
+        raise UserError(f"{path} lacks the key {error}.") from error
+    except (ValueError, TypeError, AttributeError, UserError) as error:
+        raise UserError(f"{path}: {str(error).rstrip('.')}.") from error
+
+
+def describe(arch: Architecture) -> dict[str, Any]:
+    """The config.json of an architecture, unless the family's readers would build another model from it."""
+    family = find_family(arch.family)
+    config = {"model_type": family.model_type, **family.to_hf(arch)}
+    understood = replace(family.smallest, **family.from_hf(config))
+    lost = [
+        f"{key} = {value}"
+        for key, value in asdict(arch).items()
+        if value != getattr(understood, key) and key not in ("dropout", "z_loss", "init_std")
+    ]
+    if understood.head == "normalized" and arch.head == "plain":
+        lost.remove("head = plain")
+        log.warning("The head is plain, and config.json records that, but %s's own code normalises it.", arch.family)
+    if lost:
+        remedy = " Add model.head=plain to fold the normalisation in." if "head = normalized" in lost else ""
+        raise UserError(f"Other tools cannot build a {arch.family} model with {', '.join(lost)}.{remedy}")
+    return config | {_RECORD: {"version": _RECORD_VERSION, **{key: getattr(arch, key) for key in _RECORDED}}}
+
+
+def parse_architecture(fields: dict[str, Any]) -> Architecture:
+    """Raises ValueError for fields from a file that make no architecture."""
+    try:
+        arch = TypeAdapter(Architecture).validate_json(json.dumps(fields), strict=True)
+    except ValidationError as error:
+        raise ValueError("; ".join(f"{e['loc'][0]} is {e['input']!r}: {e['msg']}" for e in error.errors())) from error
+    if small := [key for key in (*_SIZES, "norm_eps") if not getattr(arch, key) > 0]:
+        raise ValueError(f"{', '.join(small)} must be positive")
+    if arch.layers > MAX_LAYERS:
+        raise ValueError(f"{arch.layers} layers are more than the limit of {MAX_LAYERS}")
+    check_shape(arch)
+    return arch
+
+
+def _family(config: HfConfig, named: str | None) -> Family:
+    candidates = [family for family in FAMILIES.values() if family.model_type == config["model_type"]]
+    if not candidates:
+        known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES.values()))
+        raise ValueError(f"model_type {config['model_type']!r} is not supported. These are: {known}")
+    recognised = next((family for family in candidates if family.recognises(config)), None)
+    family = recognised if named is None else find_family(named)
+    if family is None or family not in candidates:
+        heads = " or ".join(f"{family.name} (a {family.smallest.head} head)" for family in candidates)
+        cause = "nothing says which family this is" if named is None else f"this is no {named} model"
+        raise ValueError(f"{cause}. Set model.family to {heads}")
+    if recognised and recognised.smallest.head != family.smallest.head and _RECORD not in config:
+        log.warning("These weights look like %s's, whose head differs from %s's.", recognised.name, family.name)
+    return family

@@ -1,0 +1,76 @@
+"""The checkpoints of one output folder: finding the newest sound one, and pruning."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from mindllm import storage
+from mindllm.checkpoint.arrays import DamagedFile, row_blocks
+from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+
+
+def step_folder(output_dir: str | Path, step: int) -> Path:
+    return Path(output_dir) / CHECKPOINTS / f"step_{step:06d}"
+
+
+def step_folders(output_dir: str | Path) -> dict[int, Path]:
+    """Finished or not, oldest first."""
+    folders = (Path(output_dir) / CHECKPOINTS).glob("step_*/")
+    return dict(sorted((int(f.name[5:]), f) for f in folders if re.fullmatch(r"step_\d+", f.name) and f.is_dir()))
+
+
+def is_complete(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def verify_weights(checkpoint: Checkpoint) -> None:
+    for array in checkpoint.tensors.values():
+        for region in row_blocks(array.shape):
+            array.read(region)
+
+
+def latest_checkpoint(
+    output_dir: str | Path, verify: Callable[[Checkpoint], None] = verify_weights
+) -> Checkpoint | None:
+    """The newest checkpoint that opens and that `verify` finds no damage in, with a warning for each newer one."""
+    damage = None
+    for folder in reversed(step_folders(output_dir).values()):
+        try:
+            checkpoint = open_checkpoint(folder)
+            verify(checkpoint)
+            return checkpoint
+        except DamagedFile as error:
+            log.warning("Passing over checkpoint %s: %s", folder.name, error)
+            damage = error if is_complete(folder) else damage
+    if damage:
+        raise DamagedFile(
+            f"No checkpoint in {output_dir} is sound. {damage} Restore a copy, or train afresh with "
+            "checkpoint.resume=never."
+        )
+    return None
+
+
+def prune(output_dir: str | Path, keep: int, keep_every: int | None = None) -> None:
+    """Delete all but the newest `keep` complete checkpoints and those whose step `keep_every` divides."""
+    complete = [(step, folder) for step, folder in step_folders(output_dir).items() if is_complete(folder)]
+    for step, folder in complete[:-keep]:
+        if not keep_every or step % keep_every:
+            storage.remove(folder / MANIFEST)  # first, so that a half-deleted checkpoint is not taken for damaged
+            storage.remove(folder)
+
+
+def clear_after(output_dir: str | Path, step: int) -> None:
+    """Make way for a run that continues from `step`: delete unfinished saves, and move later checkpoints aside."""
+    for saved, folder in step_folders(output_dir).items():
+        if not is_complete(folder):
+            storage.remove(folder)
+        elif saved > step:
+            names = (folder.with_name(f"{folder.name}.abandoned-{n}") for n in itertools.count(1))
+            aside = folder.rename(next(name for name in names if not name.exists()))
+            log.warning("Moved %s to %s. Delete it when you no longer need it.", folder.name, aside)

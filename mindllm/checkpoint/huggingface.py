@@ -1,0 +1,101 @@
+"""Open a Hugging Face folder, and fetch one from the hub."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from mindllm import storage
+from mindllm.checkpoint.arrays import Array, DamagedFile
+from mindllm.checkpoint.description import CONFIG, read_description
+from mindllm.checkpoint.safetensors_file import open_safetensors
+from mindllm.checkpoint.tables import listed, logical_arrays, naming_for
+from mindllm.checkpoint.torch_file import open_torch
+from mindllm.checkpoint.weights import Weights
+from mindllm.config.model import ModelConfig
+from mindllm.errors import UserError
+
+SAFETENSORS = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+
+_CONTAINERS: dict[str, Callable[[Path], dict[str, Array]]] = {
+    SAFETENSORS: open_safetensors,
+    "pytorch_model.bin": open_torch,
+}
+_SMALL_FILES = ["*.json", "*.model", "*.txt", "*.py", "*.jinja"]
+
+
+def holds_weights(folder: Path) -> bool:
+    return any(any(folder.glob(_with_shards(name))) for name in _CONTAINERS)
+
+
+def open_folder(folder: Path, model: ModelConfig) -> Weights:
+    arch = read_description(folder / CONFIG, model)
+    tensors = logical_arrays(_stored_arrays(folder), naming_for(arch, "hf"), arch, folder)
+    return Weights(architecture=arch, folder=folder, tensors=tensors)
+
+
+def is_hub_id(name: str) -> bool:
+    """An `owner/name` that does not look like a mistyped local path."""
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None
+    return shaped and not name.endswith((".ckpt", ".bin", ".safetensors")) and not Path(name.split("/")[0]).exists()
+
+
+def download(hub_id: str) -> Path:
+    """The cached folder, with one form of the weights and none of the repository's other large files."""
+    from huggingface_hub import snapshot_download
+
+    for container in _CONTAINERS:
+        patterns = [*_SMALL_FILES, _with_shards(container)]
+        try:
+            folder = Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
+            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise UserError(
+                f"model.weights: there is no file or folder {hub_id!r}, and the Hugging Face hub did not supply it: "
+                f"{cause}\nCheck the name, set HF_ENDPOINT to a mirror, or name a folder that holds the model."
+            ) from error
+        if holds_weights(folder):
+            break
+    return folder
+
+
+def cached_config(hub_id: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = try_to_load_from_cache(hub_id, CONFIG)
+    except ValueError:  # a name that the hub does not allow
+        return None
+    return Path(path) if isinstance(path, str) else None
+
+
+def _with_shards(container: str) -> str:
+    return container.replace(".", "*.")
+
+
+def _stored_arrays(folder: Path) -> dict[str, Array]:
+    for container, open_file in _CONTAINERS.items():
+        index = folder / (container + INDEX_SUFFIX)
+        if (folder / container).is_file():
+            return open_file(folder / container)
+        if shards := _indexed(index) if index.is_file() else sorted(folder.glob(container.replace(".", "-*."))):
+            arrays: dict[str, Array] = {}
+            for shard in shards:
+                found = open_file(shard)
+                if repeated := [name for name in found if name in arrays]:
+                    raise UserError(
+                        f"{shard} repeats tensors of another file: {listed(repeated)}. Remove the stale one."
+                    )
+                arrays |= found
+            return arrays
+    raise UserError(f"{folder} holds no weights: there is no {' and no '.join(map(_with_shards, _CONTAINERS))}.")
+
+
+def _indexed(index: Path) -> list[Path]:
+    files = storage.read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
+        raise UserError(f"{index}: `weight_map` must give, for each tensor, the name of a file in the same folder.")
+    shards = [index.parent / name for name in sorted(set(files.values()))]
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise DamagedFile(f"{index} names files that are not there: {listed(missing)}. Copy or download them again.")
+    return shards

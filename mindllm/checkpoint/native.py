@@ -1,0 +1,209 @@
+"""Our own format: every rank's slices of the logical tensors, and a manifest, written last, that places them."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest as checksum
+
+from mindllm import storage
+from mindllm.checkpoint.arrays import (
+    Array,
+    DamagedFile,
+    FileArray,
+    Mosaic,
+    Shape,
+    raw_bytes,
+    relative,
+    shape_of,
+    tile_exactly,
+    whole,
+)
+from mindllm.checkpoint.description import parse_architecture
+from mindllm.checkpoint.safetensors_file import write_safetensors
+from mindllm.checkpoint.tables import listed
+from mindllm.checkpoint.weights import Weights
+from mindllm.errors import RunError, UserError
+from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import STATE_KINDS, WEIGHTS, Piece, Region, logical_tensors
+
+MANIFEST = "manifest.json"
+VERSION = 1
+
+_FP32 = np.dtype(np.float32)
+_BLOCK_BYTES = 4 << 20  # each block of rows has a checksum, so a reader checks what it reads and no more
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Weights):
+    """Weights with the rest of a run's state. Reading a damaged slice raises DamagedFile."""
+
+    step: int
+    state: dict[str, Any]
+    moments: Mapping[tuple[str, str], Array]  # by kind and name; a frozen tensor may have none
+
+    def _array(self, kind: str, name: str) -> Array | None:
+        return self.tensors[name] if kind == WEIGHTS else self.moments.get((kind, name))
+
+
+def part_marker(folder: Path, rank: int) -> Path:
+    return folder / f"part-{rank:05d}.json"
+
+
+def write_part(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
+    """Write one rank's slices, a file for each kind, and then the marker that says that they are done."""
+    by_kind = defaultdict(list)
+    for piece in pieces:
+        if piece.values.shape != shape_of(piece.region):
+            raise RunError(f"{_key(piece)} was given values of shape {list(piece.values.shape)}.")
+        if piece.values.size:  # a rank may hold only padding
+            by_kind[piece.kind].append(piece)
+    files, slices = {}, []
+    for kind, group in by_kind.items():
+        path = folder / f"{kind}-{rank:05d}.safetensors"
+        layout = {_key(piece): (piece.values.shape, _FP32) for piece in group}
+        offsets = write_safetensors(path, layout, (np.asarray(piece.values, _FP32) for piece in group))
+        files[path.name] = {"bytes": path.stat().st_size}
+        slices += [_entry(piece) | {"file": path.name, "offset": offsets[_key(piece)]} for piece in group]
+    storage.write_json(part_marker(folder, rank), {"files": files, "slices": slices}, indent=None)
+
+
+def write_manifest(
+    folder: Path, ranks: int, arch: Architecture, state: dict[str, Any], *, step: int, extras: Iterable[str] = ()
+) -> None:
+    """Complete a checkpoint whose parts are all done. `extras` name its other files, such as the tokenizer's."""
+    markers = [part_marker(folder, rank) for rank in range(ranks)]
+    if missing := [str(rank) for rank, marker in enumerate(markers) if not marker.exists()]:
+        raise RunError(f"{folder} lacks the part of rank {listed(missing)}.")
+    parts = [storage.read_json(marker) for marker in markers]
+    files = {name: entry for part in parts for name, entry in part["files"].items()}
+    for name in extras:
+        content = (folder / name).read_bytes()
+        files[name] = {"bytes": len(content), "checksum": checksum(content)}
+    slices = [entry for part in parts for entry in part["slices"]]
+    try:
+        _mosaics(folder, arch, slices)
+    except ValueError as error:
+        raise RunError(f"The parts of {folder} make no checkpoint: {error}.") from error
+    body = {"step": step, "architecture": asdict(arch), "state": state, "files": files, "slices": slices}
+    storage.write_json(folder / MANIFEST, {"version": VERSION, "checksum": _digest(body), **body}, indent=None)
+    for marker in markers:
+        storage.remove(marker)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Check the manifest and the size of every file. Slices are checked as they are read."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise DamagedFile(f"{folder} has no {MANIFEST}, so its save never finished.")
+    try:
+        body = storage.read_json(path)
+    except UserError as error:
+        raise DamagedFile(str(error)) from error
+    version, expected = body.pop("version", None), body.pop("checksum", None)
+    if isinstance(version, int) and version > VERSION:
+        raise UserError(f"{path} has format version {version}, and this mindllm reads up to {VERSION}. Upgrade it.")
+    if version != VERSION or expected != _digest(body):
+        raise DamagedFile(f"{path} does not match its checksum.")
+    try:
+        for name, entry in body["files"].items():
+            _check_file(_inside(folder, name), entry)
+        arch = parse_architecture(body["architecture"])
+        arrays = _mosaics(folder, arch, body["slices"])
+        return Checkpoint(
+            architecture=arch,
+            folder=folder,
+            tensors={name: arrays[WEIGHTS, name] for name in logical_tensors(arch)},
+            moments={key: array for key, array in arrays.items() if key[0] != WEIGHTS},
+            step=body["step"],
+            state=body["state"],
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFile(f"{path} describes no checkpoint: {error}.") from error
+
+
+@dataclass(frozen=True)
+class _CheckedSlice:
+    stored: FileArray
+    entry: Mapping[str, Any]
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stored.dtype
+
+    def read(self, region: Region) -> np.ndarray:
+        size = self.entry["block_rows"]
+        first, last = region[0].start // size, math.ceil(region[0].stop / size)
+        blocks = (slice(first * size, min(last * size, self.shape[0])), *whole(self.shape[1:]))
+        values = self.stored.read(blocks)
+        if _checksums(values, size) != self.entry["checksums"][first:last]:
+            raise DamagedFile(f"{self.stored.path} is damaged: {self.entry['name']} does not match its checksum.")
+        return values if blocks == region else values[relative(region, blocks)].copy()
+
+
+def _key(piece: Piece) -> str:
+    return f"{piece.name}[{','.join(f'{axis.start}:{axis.stop}' for axis in piece.region)}]"
+
+
+def _entry(piece: Piece) -> dict[str, Any]:
+    values = np.asarray(piece.values, _FP32)
+    block_rows = max(1, _BLOCK_BYTES // values[:1].nbytes)
+    return {
+        "kind": piece.kind,
+        "name": piece.name,
+        "region": [(int(axis.start), int(axis.stop)) for axis in piece.region],
+        "block_rows": block_rows,
+        "checksums": _checksums(values, block_rows),
+    }
+
+
+def _checksums(values: np.ndarray, block_rows: int) -> list[str]:
+    return [checksum(raw_bytes(values[row : row + block_rows])) for row in range(0, len(values), block_rows)]
+
+
+def _digest(body: Mapping[str, Any]) -> str:
+    return checksum(json.dumps(body).encode())
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name} is outside its folder")
+    return folder / name
+
+
+def _check_file(path: Path, entry: Mapping[str, Any]) -> None:
+    if not path.is_file():
+        raise DamagedFile(f"{path} is missing.")
+    if (size := path.stat().st_size) != entry["bytes"]:
+        fault = "cut short" if size < entry["bytes"] else "too long"
+        raise DamagedFile(f"{path} is {fault}: it has {size} bytes instead of {entry['bytes']}.")
+    if "checksum" in entry and checksum(path.read_bytes()) != entry["checksum"]:
+        raise DamagedFile(f"{path} does not match its checksum.")
+
+
+def _mosaics(folder: Path, arch: Architecture, slices: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], Array]:
+    specs = logical_tensors(arch)
+    tiles: dict[tuple[str, str], list[tuple[Region, Array]]] = {(WEIGHTS, name): [] for name in specs}
+    for entry in slices:
+        if entry["kind"] not in STATE_KINDS or entry["name"] not in specs:
+            raise ValueError(f"the model has no {entry['kind']} of {entry['name']}")
+        region = tuple(slice(start, stop) for start, stop in entry["region"])
+        extent = (entry["offset"], math.prod(shape_of(region)) * _FP32.itemsize)
+        stored = FileArray(_inside(folder, entry["file"]), [extent], shape_of(region), _FP32)
+        tiles.setdefault((entry["kind"], entry["name"]), []).append((region, _CheckedSlice(stored, entry)))
+    if faulty := [
+        f"{kind} of {name}"
+        for (kind, name), found in tiles.items()
+        if not tile_exactly([region for region, _ in found], specs[name].shape)
+    ]:
+        raise ValueError(f"slices are missing or overlap in the {listed(faulty)}")
+    return {(kind, name): Mosaic(specs[name].shape, found) for (kind, name), found in tiles.items()}
