@@ -22,7 +22,7 @@ CONFIG = "config.json"
 MAX_LAYERS = 1000
 
 # Published configs name neither the head nor the position scheme, so an export records them under this key.
-_RECORD = "mindllm"
+RECORD = "mindllm"
 _RECORD_VERSION = 1
 _RECORDED = ("family", "head", "position_scheme")
 _SIZES = ("vocab", "hidden", "layers", "heads", "kv_heads", "ffn", "positions")
@@ -32,9 +32,9 @@ def read_description(path: Path, model: ModelConfig) -> Architecture:
     """`model` settles the family where the file leaves it open."""
     config = storage.read_json(path)
     try:
-        record = config.get(_RECORD, {})
+        record = config.get(RECORD, {})
         if record and record["version"] != _RECORD_VERSION:
-            raise ValueError(f"its `{_RECORD}` entry has version {record['version']}; upgrade mindllm")
+            raise ValueError(f"its `{RECORD}` entry has version {record['version']}; upgrade mindllm")
         family = _family(config, record.get("family") or model.family)
         fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
         return parse_architecture(asdict(family.smallest) | fields)
@@ -60,7 +60,7 @@ def describe(arch: Architecture) -> dict[str, Any]:
     if lost:
         remedy = " Add model.head=plain to fold the normalisation in." if "head = normalized" in lost else ""
         raise UserError(f"Other tools cannot build a {arch.family} model with {', '.join(lost)}.{remedy}")
-    return config | {_RECORD: {"version": _RECORD_VERSION, **{key: getattr(arch, key) for key in _RECORDED}}}
+    return config | {RECORD: {"version": _RECORD_VERSION, **{key: getattr(arch, key) for key in _RECORDED}}}
 
 
 def parse_architecture(fields: dict[str, Any]) -> Architecture:
@@ -88,6 +88,6 @@ def _family(config: HfConfig, named: str | None) -> Family:
         heads = " or ".join(f"{family.name} (a {family.smallest.head} head)" for family in candidates)
         cause = "nothing says which family this is" if named is None else f"this is no {named} model"
         raise ValueError(f"{cause}. Set model.family to {heads}")
-    if recognised and recognised.smallest.head != family.smallest.head and _RECORD not in config:
+    if recognised and recognised.smallest.head != family.smallest.head and RECORD not in config:
         log.warning("These weights look like %s's, whose head differs from %s's.", recognised.name, family.name)
     return family

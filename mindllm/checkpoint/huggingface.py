@@ -24,8 +24,12 @@ _CONTAINERS: dict[str, Callable[[Path], dict[str, Array]]] = {
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.py", "*.jinja"]
 
 
+def is_weights_file(path: Path) -> bool:
+    return any(path.match(_with_shards(name)) or path.name == name + INDEX_SUFFIX for name in _CONTAINERS)
+
+
 def holds_weights(folder: Path) -> bool:
-    return any(any(folder.glob(_with_shards(name))) for name in _CONTAINERS)
+    return any(map(is_weights_file, folder.iterdir()))
 
 
 def open_folder(folder: Path, model: ModelConfig) -> Weights:

@@ -1,15 +1,23 @@
 """Tell from `model.weights` what kind of weights it names, and open them."""
 
+import logging
 from pathlib import Path
 
-from mindllm.checkpoint import history, huggingface
+from mindllm.checkpoint import history, huggingface, mindformers
 from mindllm.checkpoint.adapt import adapt, adapted_architecture
-from mindllm.checkpoint.description import CONFIG, read_description
+from mindllm.checkpoint.description import read_description
 from mindllm.checkpoint.native import MANIFEST, open_checkpoint
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+_KINDS = (
+    "Name a folder with model*.safetensors or pytorch_model*.bin, a .ckpt file, a folder of rank_N folders, "
+    "or a mindllm checkpoint."
+)
 
 
 def open_weights(name: str, model: ModelConfig) -> Weights:
@@ -28,27 +36,28 @@ def peek_architecture(name: str, model: ModelConfig) -> Architecture | None:
         config = huggingface.cached_config(name)
     elif not path.exists():
         return None
-    elif (path / CONFIG).is_file() and not _holds_tensors(path):
-        config = path / CONFIG
     else:
         return open_weights(name, model).architecture
     return adapted_architecture(read_description(config, model), model) if config else None
-
-
-def _holds_tensors(folder: Path) -> bool:
-    return huggingface.holds_weights(folder)
 
 
 def _open(path: Path, model: ModelConfig) -> Weights:
     if not path.exists():
         raise UserError(f"model.weights: there is no file or folder {path}.")
     if path.is_file():
-        if path.name != MANIFEST and path.suffix not in (".safetensors", ".bin"):
-            raise UserError(f"model.weights: {path} is not a file of weights. Name the folder that holds them.")
-        return _open(path.parent, model)
+        if path.suffix == mindformers.SUFFIX:
+            return mindformers.open_ckpt_weights(path, model)
+        if path.name != MANIFEST and not huggingface.is_weights_file(path):
+            raise UserError(f"model.weights: {path} is no known file of weights. {_KINDS}")
+        path = path.parent
     if history.is_complete(path) or any(path.glob("weights-*.safetensors")):
         return open_checkpoint(path)
+    if huggingface.holds_weights(path):
+        return huggingface.open_folder(path, model)
+    if mindformers.holds_ckpt(path):
+        return mindformers.open_ckpt_weights(path, model)
     run = path.parent if path.name == history.CHECKPOINTS else path
     if checkpoint := history.latest_checkpoint(run, verify=lambda _: None):
+        log.info("model.weights: using %s.", checkpoint.folder)
         return checkpoint
-    return huggingface.open_folder(path, model)
+    raise UserError(f"model.weights: {path} holds no weights. {_KINDS}")

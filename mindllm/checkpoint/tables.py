@@ -33,7 +33,7 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
     wanted = {naming.bare(name): stored for name, stored in naming.stored_tensors(arch).items()}
     arrays = {naming.bare(name): array for name, array in found.items() if not naming.is_buffer(name)}
     copy = arrays.pop(naming.tied_copy, None) if naming.tied_copy and arch.head == "tied" else None
-    table = next(name for name, stored in wanted.items() if stored.parts[0].name == "embedding.tokens")
+    table = naming.bare(naming.token_table)
     if copy is not None:
         arrays[table] = _Tied(arrays[table], copy, origin) if table in arrays else copy
     shared = [(stored, arrays[name]) for name, stored in wanted.items() if name in arrays]

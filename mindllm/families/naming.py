@@ -80,6 +80,10 @@ class Naming:
     buffers: tuple[str, ...] = ()  # patterns of stored tensors that are no weights
     tied_copy: str | None = None  # where some files repeat a tied table
 
+    @property
+    def token_table(self) -> str:
+        return next(rule.stored for rule in self.rules if rule.parts == ("embedding.tokens",))
+
     def stored_tensors(self, arch: Architecture) -> dict[str, StoredTensor]:
         specs = logical_tensors(arch)
         found = {}

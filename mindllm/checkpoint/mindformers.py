@@ -1,0 +1,128 @@
+"""Open the .ckpt files of MindFormers and the Model Zoo, whole or as one folder a rank."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from mindllm import storage
+from mindllm.checkpoint.arrays import Array, DamagedFile, Mosaic, tile_exactly
+from mindllm.checkpoint.ckpt_file import open_ckpt
+from mindllm.checkpoint.description import CONFIG, RECORD, read_description
+from mindllm.checkpoint.strategy_file import TensorLayout, read_strategies
+from mindllm.checkpoint.tables import listed, logical_arrays, naming_for
+from mindllm.checkpoint.weights import Weights
+from mindllm.config.model import ModelConfig
+from mindllm.errors import UserError
+from mindllm.families import find_family, resolve_architecture
+from mindllm.families.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+SUFFIX = ".ckpt"
+
+_OPTIMIZER_STATE = re.compile(r"(adam_[mv]|moment[12]|exp_avg(_sq)?|accu_grads|fp32_params|fp32_parameters)\.")
+
+
+def holds_ckpt(folder: Path) -> bool:
+    return bool(_rank_folders(folder) or _saves(folder))
+
+
+def open_ckpt_weights(path: Path, model: ModelConfig) -> Weights:
+    """`path` is a file, a folder that holds one, or a folder of rank folders."""
+    folder = path if path.is_dir() else path.parent
+    files = _newest_common_save(_rank_folders(path) or {0: path}) if path.is_dir() else {0: path}
+    by_rank = {
+        rank: {name: array for name, array in open_ckpt(file).items() if not _OPTIMIZER_STATE.match(name)}
+        for rank, file in files.items()
+    }
+    found = by_rank[0] if list(by_rank) == [0] else _merge(folder, by_rank)
+    arch = _architecture(path, folder / CONFIG, found, model)
+    tensors = logical_arrays(found, naming_for(arch, "mindformers"), arch, path)
+    return Weights(architecture=arch, folder=folder, tensors=tensors)
+
+
+def _architecture(path: Path, config: Path, found: Mapping[str, Array], model: ModelConfig) -> Architecture:
+    if config.is_file() and (model.family is None or RECORD in storage.read_json(config)):
+        return read_description(config, model)
+    if model.family is None:
+        raise UserError(f"{path} does not record its architecture. Give model.family, and model.size or the shape.")
+    smallest = find_family(model.family).smallest
+    naming = naming_for(smallest, "mindformers")
+    # The block may ask to grow the vocabulary or to fold the head, so those two keys do not describe the file.
+    stored: dict[str, object] = {"head": None} if (smallest.head, model.head) == ("normalized", "plain") else {}
+    if model.size is None or model.vocab is not None:
+        tables = [array for name, array in found.items() if naming.bare(name) == naming.bare(naming.token_table)]
+        stored["vocab"] = tables[0].shape[0] if tables else model.vocab or smallest.vocab
+    return resolve_architecture(model.model_copy(update=stored))
+
+
+def _rank_folders(folder: Path) -> dict[int, Path]:
+    matches = ((re.fullmatch(r"(?:ckpt_)?rank_(\d+)", child.name), child) for child in folder.iterdir())
+    return dict(sorted((int(match[1]), child) for match, child in matches if match and _saves(child)))
+
+
+def _saves(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob(f"[!.]*{SUFFIX}") if "strategy" not in path.name)
+
+
+def _newest_common_save(folders: Mapping[int, Path]) -> dict[int, Path]:
+    """Files end in `-{epoch}_{step}`. The numbers decide, because names and times both mislead."""
+    saves: dict[int, dict[tuple[int, ...], Path]] = {rank: {} for rank in folders}
+    for rank, folder in folders.items():
+        for path in _saves(folder):
+            numbered = re.search(r"-(\d+)_(\d+)$", path.stem)
+            other = saves[rank].setdefault(tuple(map(int, numbered.groups())) if numbered else (), path)
+            if other != path:
+                raise UserError(f"{folder} holds both {other.name} and {path.name}. Name one, or move the other away.")
+    common = set.intersection(*map(set, saves.values()))
+    if not common:
+        newest = listed([str(files[max(files)]) for files in saves.values()])
+        raise DamagedFile(f"No step was saved by every rank. The newest files are {newest}.")
+    chosen = {rank: files[max(common)] for rank, files in saves.items()}
+    if behind := [str(rank) for rank, files in saves.items() if max(files) < max(map(max, saves.values()))]:
+        log.warning("The newest save is missing on rank %s, so an earlier one is used.", listed(behind))
+    if any(len(files) > 1 for files in saves.values()):
+        log.info("Using %s, the newest complete save.", next(iter(chosen.values())).name)
+    return chosen
+
+
+def _strategy_files(folder: Path) -> list[Path]:
+    for home in (folder, folder.absolute().parent):
+        if files := sorted(home.glob(f"*strategy*{SUFFIX}")) or sorted(home.glob(f"strategy/*{SUFFIX}")):
+            return files
+    raise UserError(
+        f"{folder} holds one .ckpt a rank, but no strategy file says how they were cut. Copy that run's strategy/ "
+        "folder or *strategy*.ckpt into it. If each rank holds whole weights, name one rank's file instead."
+    )
+
+
+def _merge(folder: Path, by_rank: Mapping[int, Mapping[str, Array]]) -> dict[str, Array]:
+    layouts = read_strategies(_strategy_files(folder))
+    stage_size = max(len(layout.ranks) for layout in layouts.values())
+    merged = {}
+    for name in dict.fromkeys(name for arrays in by_rank.values() for name in arrays):
+        slices = {rank: arrays[name] for rank, arrays in by_rank.items() if name in arrays}
+        if name in layouts:
+            merged[name] = _place(folder, name, layouts[name], slices)
+        elif max(by_rank) < stage_size:
+            merged[name] = slices[min(slices)]  # whole, or else it will be reported as misshapen
+        else:  # a stage may save untrained copies of other stages' tensors, so any guess could be wrong
+            raise UserError(f"No strategy file of {folder} places {name}. Add the files of every pipeline stage.")
+    return merged
+
+
+def _place(folder: Path, name: str, layout: TensorLayout, slices: Mapping[int, Array]) -> Array:
+    held = {rank: slices[rank] for rank in layout.ranks if rank in slices}
+    forms = {(array.shape, array.dtype) for array in held.values()}
+    if len(forms) > 1 or any(len(shape) != len(layout.splits) for shape, _ in forms):
+        raise UserError(f"The slices of {name} in {folder} do not fit the strategy file. Is it that of the same run?")
+    tiles = {}
+    for rank, array in held.items():
+        region = layout.region(rank, array.shape)
+        tiles[tuple(axis.start for axis in region)] = (region, array)  # replicas fall together
+    shape = layout.whole_shape(held[min(held)].shape) if held else ()
+    if not held or not tile_exactly([region for region, _ in tiles.values()], shape):
+        absent = listed([str(rank) for rank in layout.ranks if rank not in held])
+        raise DamagedFile(f"{folder} lacks the slice of {name} " + (f"from rank {absent}." if absent else "in part."))
+    return Mosaic(shape, list(tiles.values()))
