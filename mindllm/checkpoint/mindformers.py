@@ -36,7 +36,8 @@ def open_ckpt_weights(path: Path, model: ModelConfig) -> Weights:
         rank: {name: array for name, array in open_ckpt(file).items() if not _OPTIMIZER_STATE.match(name)}
         for rank, file in files.items()
     }
-    found = by_rank[0] if list(by_rank) == [0] else _merge(folder, by_rank)
+    strategies = _strategy_files(folder) if path.is_dir() and _rank_folders(path) else []
+    found = by_rank[0] if list(by_rank) == [0] and not strategies else _merge(folder, by_rank, strategies)
     arch = _architecture(path, folder / CONFIG, found, model)
     tensors = logical_arrays(found, naming_for(arch, "mindformers"), arch, path)
     return Weights(architecture=arch, folder=folder, tensors=tensors)
@@ -91,14 +92,16 @@ def _strategy_files(folder: Path) -> list[Path]:
     for home in (folder, folder.absolute().parent):
         if files := sorted(home.glob(f"*strategy*{SUFFIX}")) or sorted(home.glob(f"strategy/*{SUFFIX}")):
             return files
-    raise UserError(
-        f"{folder} holds one .ckpt a rank, but no strategy file says how they were cut. Copy that run's strategy/ "
-        "folder or *strategy*.ckpt into it. If each rank holds whole weights, name one rank's file instead."
-    )
+    return []
 
 
-def _merge(folder: Path, by_rank: Mapping[int, Mapping[str, Array]]) -> dict[str, Array]:
-    layouts = read_strategies(_strategy_files(folder))
+def _merge(folder: Path, by_rank: Mapping[int, Mapping[str, Array]], strategies: list[Path]) -> dict[str, Array]:
+    if not strategies:
+        raise UserError(
+            f"{folder} holds one .ckpt a rank, but no strategy file says how they were cut. Copy that run's strategy/ "
+            "folder or *strategy*.ckpt into it. If each rank holds whole weights, name one rank's file instead."
+        )
+    layouts = read_strategies(strategies)
     stage_size = max(len(layout.ranks) for layout in layouts.values())
     merged = {}
     for name in dict.fromkeys(name for arrays in by_rank.values() for name in arrays):

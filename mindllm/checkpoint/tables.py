@@ -15,7 +15,7 @@ from mindllm.families.naming import Naming, StoredTensor
 from mindllm.families.tensors import Region, TensorSpec
 
 _FORMAT_NAMES = {"hf": "Hugging Face", "mindformers": "MindFormers .ckpt"}
-_MOST_LISTED = 20
+_MOST_LISTED = 12
 
 
 def naming_for(arch: Architecture, format: Format) -> Naming:

@@ -1,0 +1,73 @@
+"""Toy models and helpers that the checkpoint tests share."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from mindllm.checkpoint import open_weights, write_manifest, write_part
+from mindllm.config.cluster import ParallelConfig
+from mindllm.config.model import ModelConfig
+from mindllm.families.placement import shards
+from mindllm.families.tensors import STATE_KINDS, WEIGHTS, logical_tensors
+
+REFERENCES = Path(__file__).parents[1] / "references"
+MODELS = ["gpt2", "cpm", "baichuan_rope", "baichuan_alibi", "baichuan2_rope", "baichuan2_alibi"]
+
+
+def model_block(name, **keys):
+    """A toy's vocabulary cannot tell the two Baichuans apart."""
+    return ModelConfig(**({"family": name.split("_")[0]} if "_" in name else {}) | keys)
+
+
+def open_toy(name, folder=None, **keys):
+    return open_weights(str(folder or REFERENCES / "models" / name), model_block(name, **keys))
+
+
+def copy_toy(name, tmp_path, kind="models"):
+    return shutil.copytree(REFERENCES / kind / name, tmp_path / name)
+
+
+def contents(source, kinds=(WEIGHTS,)):
+    specs = logical_tensors(source.architecture)
+    return {(kind, name): source.read(kind, name, spec.whole) for kind in kinds for name, spec in specs.items()}
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key, values in expected.items():
+        assert (actual[key].shape, actual[key].tobytes()) == (values.shape, values.tobytes()), key
+
+
+class RandomState:
+    """A TensorSource with moments."""
+
+    def __init__(self, architecture, seed=0):
+        rng, specs = np.random.default_rng(seed), logical_tensors(architecture)
+        self.architecture = architecture
+        self.values = {(k, n): rng.standard_normal(s.shape, np.float32) for k in STATE_KINDS for n, s in specs.items()}
+
+    def read(self, kind, name, region):
+        return self.values[kind, name][region]
+
+
+def rank_pieces(source, parallel=None, rank=0):
+    held = [
+        shard for shard in shards(source.architecture, parallel or ParallelConfig(), rank) if shard.is_first_replica
+    ]
+    return [piece for shard in held for kind in STATE_KINDS for piece in shard.pieces(kind, shard.read(source, kind))]
+
+
+def save(folder, source, step=1, **layout):
+    parallel = ParallelConfig(**layout)
+    ranks = parallel.dp * parallel.mp * parallel.pp
+    for rank in range(ranks):
+        write_part(folder, rank, rank_pieces(source, parallel, rank))
+    write_manifest(folder, ranks, source.architecture, {"step": step}, step=step)
+    return folder
+
+
+def flip_byte(path, position=-100):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)

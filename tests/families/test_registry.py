@@ -1,0 +1,74 @@
+import pytest
+
+from mindllm.config.model import ModelConfig
+from mindllm.errors import UserError
+from mindllm.families import resolve_architecture
+from mindllm.families.tensors import parameter_count
+
+TINY = {"layers": 2, "hidden": 256, "heads": 4}
+
+
+def resolve(stored=None, tokenizer_vocab=None, **keys):
+    return resolve_architecture(ModelConfig(**keys), stored=stored, tokenizer_vocab=tokenizer_vocab)
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "published"),
+    [
+        ("cpm", "2.6b", 2_597_073_920),
+        ("gpt2", "distil", 81_912_576),
+        ("gpt2", "small", 124_439_808),
+        ("gpt2", "xl", 1_557_611_200),
+        ("baichuan", "7b", 7_000_559_616),
+        ("baichuan", "13b", 13_264_901_120),
+        ("baichuan2", "7B", 7_505_973_248),
+        ("baichuan2", "13b", 13_896_668_160),
+    ],
+)
+def test_presets_have_the_published_parameter_counts(family, size, published):
+    assert parameter_count(resolve(family=family, size=size)) == published
+
+
+def test_keys_without_a_preset_take_the_familys_defaults():
+    arch = resolve(family="baichuan2", tokenizer_vocab=2000, **TINY)
+    assert (arch.vocab, arch.ffn, arch.kv_heads, arch.positions) == (2000, 704, 4, 4096)
+    assert (arch.position_scheme, arch.head) == ("rope", "normalized")
+
+
+def test_keys_override_a_preset_and_what_follows_from_them():
+    arch = resolve(family="baichuan2", size="13b", tokenizer_vocab=2000, dropout=0.1, **TINY)
+    assert (arch.vocab, arch.ffn, arch.kv_heads, arch.position_scheme, arch.dropout) == (125696, 704, 4, "alibi", 0.1)
+    assert resolve(family="baichuan2", size="7b", hidden=4096, layers=2).ffn == 11008
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "Give model.family"),
+        ({"family": "baichaun2"}, "Did you mean 'baichuan2'"),
+        ({"family": "cpm", "size": "2.7b"}, "Did you mean '2.6b'"),
+        ({"family": "cpm", "layers": 2}, "model.hidden and model.heads"),
+        ({"family": "cpm", **TINY}, "vocabulary is unknown"),
+        ({"family": "cpm", "size": "small", "heads": 7}, r"heads \(7\) must divide"),
+        ({"family": "cpm", "size": "small", "kv_heads": 5}, r"kv_heads \(5\) must divide"),
+        ({"family": "baichuan", "size": "7b", "hidden": 96}, "even head size"),
+        ({"family": "cpm", "size": "small", "tokenizer_vocab": 30001}, "Set model.vocab to 30001"),
+    ],
+)
+def test_mistakes_name_the_key(keys, message):
+    with pytest.raises(UserError, match=message):
+        resolve(**keys)
+
+
+def test_stored_weights_decide_the_shape():
+    stored = resolve(family="baichuan2", vocab=100, dropout=0.3, **TINY)
+    arch = resolve(stored, layers=2, vocab=120, positions=8192, z_loss=1e-4)
+    assert (arch.hidden, arch.vocab, arch.positions, arch.dropout, arch.z_loss) == (256, 120, 8192, 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"layers": 3}, {"vocab": 99}, {"positions": 9}, {"size": "small"}, {"family": "gpt2"}, {"head": "plain"}]
+)
+def test_keys_that_contradict_stored_weights_are_refused(keys):
+    with pytest.raises(UserError, match="do not fit"):
+        resolve(resolve(family="cpm", vocab=100, **TINY), **keys)
