@@ -3,12 +3,13 @@
 import itertools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint.arrays import DamagedFile, row_blocks
 from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
+from mindllm.config.checkpoint import CheckpointConfig
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,10 @@ def step_folders(output_dir: str | Path) -> dict[int, Path]:
 
 def is_complete(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
+
+
+def complete_folders(output_dir: str | Path) -> dict[int, Path]:
+    return {step: folder for step, folder in step_folders(output_dir).items() if is_complete(folder)}
 
 
 def verify_weights(checkpoint: Checkpoint) -> None:
@@ -56,13 +61,16 @@ def latest_checkpoint(
     return None
 
 
-def prune(output_dir: str | Path, keep: int, keep_every: int | None = None) -> None:
-    """Delete all but the newest `keep` complete checkpoints and those whose step `keep_every` divides."""
-    complete = [(step, folder) for step, folder in step_folders(output_dir).items() if is_complete(folder)]
-    for step, folder in complete[:-keep]:
-        if not keep_every or step % keep_every:
-            storage.remove(folder / MANIFEST)  # first, so that a half-deleted checkpoint is not taken for damaged
-            storage.remove(folder)
+def survivors(steps: Sequence[int], policy: CheckpointConfig) -> set[int]:
+    """Of these saves, oldest first, the ones that pruning leaves."""
+    return {*steps[-policy.keep :], *(step for step in steps if policy.keep_every and step % policy.keep_every == 0)}
+
+
+def prune(output_dir: str | Path, policy: CheckpointConfig) -> None:
+    folders = complete_folders(output_dir)
+    for step in folders.keys() - survivors(list(folders), policy):
+        storage.remove(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is not taken for damaged
+        storage.remove(folders[step])
 
 
 def clear_after(output_dir: str | Path, step: int) -> None:
@@ -73,4 +81,6 @@ def clear_after(output_dir: str | Path, step: int) -> None:
         elif saved > step:
             names = (folder.with_name(f"{folder.name}.abandoned-{n}") for n in itertools.count(1))
             aside = folder.rename(next(name for name in names if not name.exists()))
+            if (metrics := Path(output_dir) / "metrics.jsonl").is_file():  # it is about to lose these steps
+                storage.copy_file(metrics, aside / metrics.name)
             log.warning("Moved %s to %s. Delete it when you no longer need it.", folder.name, aside)

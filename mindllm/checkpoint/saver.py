@@ -9,14 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-import yaml
-
 from mindllm import storage
 from mindllm.checkpoint import history
 from mindllm.checkpoint.companions import copy_modelling_files
 from mindllm.checkpoint.native import part_marker, write_manifest, write_part
 from mindllm.checkpoint.tables import listed
-from mindllm.config.schema import Config
+from mindllm.config import Config, dump_config
 from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import Piece
@@ -75,8 +73,7 @@ class Saver:
             if source is not None:
                 copy_modelling_files(source, folder)
             extras = {str(f.relative_to(folder)): f.read_bytes() for f in sorted(folder.rglob("*")) if f.is_file()}
-        config = yaml.safe_dump(self._config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        return extras | {"config.yaml": config.encode()}
+        return extras | {"config.yaml": dump_config(self._config).encode()}
 
     def _write(self, folder: Path, step: int, pieces: list[Piece], state: dict[str, Any]) -> None:
         if history.is_complete(folder):
@@ -99,7 +96,7 @@ class Saver:
             ) from error
         if self._rank == 0:
             try:
-                history.prune(self._config.output_dir, self._config.checkpoint.keep, self._config.checkpoint.keep_every)
+                history.prune(self._config.output_dir, self._config.checkpoint)
             except OSError as error:
                 log.warning("Could not delete an old checkpoint: %s", error)
 

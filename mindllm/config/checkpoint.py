@@ -14,3 +14,7 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep."""
     keep_every: PositiveInt | None = None
     """A checkpoint is also saved at each multiple of this step, and kept for good."""
+    resume: Literal["latest", "never"] | PositiveInt = "latest"
+    """Where `train` continues: at the newest sound checkpoint, nowhere, or at this step. Later ones are moved aside."""
+    allow_changes: bool = False
+    """Resume although settings or data differ from the checkpoint's."""

@@ -1,0 +1,38 @@
+"""Whether the disk will hold a run's checkpoints."""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from mindllm import storage
+from mindllm.checkpoint import history
+from mindllm.config.schema import Config
+from mindllm.errors import UserError
+from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import STATE_KINDS, logical_tensors
+
+
+def checkpoint_bytes(arch: Architecture, frozen: Collection[str]) -> int:
+    return sum(
+        4 * spec.size * (1 if any(fnmatchcase(name, pattern) for pattern in frozen) else len(STATE_KINDS))
+        for name, spec in logical_tensors(arch).items()
+    )
+
+
+def check_space(config: Config, arch: Architecture, saves: Collection[int]) -> None:
+    """`saves` are the steps still to be saved. The peak comes with the last, before the oldest is pruned."""
+    if not saves:
+        return
+    present = list(history.complete_folders(config.output_dir))
+    kept = history.survivors([*present, *sorted(saves)[:-1]], config.checkpoint)
+    count, size = max(len(kept) + 1 - len(present), 1), checkpoint_bytes(arch, config.train.freeze)
+    if (free := storage.free_bytes(Path(config.output_dir))) < count * size:
+        raise UserError(
+            f"{config.output_dir} has {_gb(free)} free, but the run needs {_gb(count * size)} at its peak: {count} "
+            f"checkpoints of {_gb(size)}, as an old one goes only when the new one is complete. Free some space, "
+            "choose another output_dir, or keep fewer checkpoints."
+        )
+
+
+def _gb(count: int) -> str:
+    return f"{count / 1e9:.3g} GB" if count < 1e12 else f"{count / 1e9:,.0f} GB"

@@ -1,0 +1,46 @@
+"""SIGTERM and Ctrl-C become a request to save and stop."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mindllm.errors import RunError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class StopRequest:
+    received: signal.Signals | None = None
+
+
+class Stopped(RunError):
+    """The run is saved but not finished. Its exit code is the shell's for the signal."""
+
+    def __init__(self, request: StopRequest, checkpoint: Path) -> None:
+        self.exit_code = 128 + (request.received or signal.SIGTERM)
+        cause = request.received.name if request.received else "a signal to another rank"
+        super().__init__(f"stopped by {cause}, and saved {checkpoint}. Run the same command to continue.")
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    """A second Ctrl-C interrupts as usual. A second SIGTERM does not, as schedulers and launchers each send one."""
+    request = StopRequest()
+
+    def note(number: int, _frame: object) -> None:
+        if request.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.received = signal.Signals(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,111 @@
+import errno
+import os
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from mindllm import storage
+from mindllm.checkpoint import Saver, history, latest_checkpoint, saver
+from mindllm.checkpoint.space import check_space, checkpoint_bytes
+from mindllm.config import Config, load_config
+from mindllm.config.cluster import ParallelConfig
+from mindllm.errors import RunError, UserError
+from mindllm.families.tensors import STATE_KINDS
+from tests.checkpoint.toys import RandomState, assert_identical, contents, flip_byte, open_toy, rank_pieces
+
+STATE = RandomState(open_toy("cpm").architecture)
+TOKENIZER = SimpleNamespace(save=lambda folder: (folder / "tokenizer.json").write_text("{}"))
+
+
+def make_savers(tmp_path, ranks=1, **policy):
+    config = Config(output_dir=str(tmp_path), checkpoint=policy)
+    return [Saver(config, STATE.architecture, TOKENIZER, rank=rank, ranks=ranks) for rank in range(ranks)]
+
+
+def start(savers, step):
+    for rank, each in enumerate(savers):
+        each.save(step, rank_pieces(STATE, ParallelConfig(mp=len(savers)), rank), {})
+
+
+def save(savers, *steps):
+    for step in steps:
+        start(savers, step)
+        for each in savers:
+            each.wait()
+
+
+def test_a_checkpoint_carries_its_tokenizer_and_config(tmp_path):
+    save(make_savers(tmp_path, ranks=2, keep=5), 1, 2)
+    checkpoint = latest_checkpoint(tmp_path)
+    assert_identical(contents(checkpoint, STATE_KINDS), STATE.values)
+    assert load_config(checkpoint.folder / "config.yaml", []).checkpoint.keep == 5
+    flip_byte(checkpoint.folder / "tokenizer.json", 0)
+    assert latest_checkpoint(tmp_path).step == 1
+
+
+@pytest.mark.parametrize(("policy", "left"), [({"keep": 1}, [10]), ({"keep": 2, "keep_every": 4}, [4, 8, 9, 10])])
+def test_pruning(tmp_path, policy, left):
+    save(make_savers(tmp_path, **policy), *range(1, 11))
+    assert list(history.step_folders(tmp_path)) == left
+
+
+def test_saving_is_in_the_background_and_prunes_only_after_the_manifest(tmp_path, monkeypatch):
+    savers = make_savers(tmp_path, keep=1)
+    save(savers, 1)
+    reached, go_on, write_manifest = threading.Event(), threading.Event(), saver.write_manifest
+    monkeypatch.setattr(
+        saver, "write_manifest", lambda *a, **k: (reached.set(), go_on.wait(20), write_manifest(*a, **k))
+    )
+    start(savers, 2)
+    assert reached.wait(20)
+    savers[0].check()
+    assert latest_checkpoint(tmp_path).step == 1
+    go_on.set()
+    savers[0].wait()
+    assert list(history.step_folders(tmp_path)) == [2]
+
+
+@pytest.mark.parametrize("victim", ["weights-00000", "second_moment-00001", "config.yaml", "manifest.json"])
+def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint_alone(tmp_path, monkeypatch, victim):
+    def fsync(descriptor):
+        if victim in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    savers = make_savers(tmp_path, ranks=2, keep=1)
+    save(savers, 1)
+    monkeypatch.setattr(os, "fsync", fsync)
+    start(savers, 2)
+    with pytest.raises(RunError, match=r"step_000002 failed: No space left on device.*Earlier checkpoints"):
+        savers[0].wait()
+    assert list(history.step_folders(tmp_path)) == [1]
+    assert_identical(contents(latest_checkpoint(tmp_path), STATE_KINDS), STATE.values)
+
+
+def test_a_rank_that_never_writes_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "PART_TIMEOUT", 0)
+    with pytest.raises(RunError, match="rank 1 wrote no part"):
+        save(make_savers(tmp_path, ranks=2)[:1], 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "done", "saves", "needed"),
+    [
+        ({"keep": 2}, [], range(1, 50), 3),
+        ({"keep": 2}, [], [7], 1),
+        ({"keep": 2}, [1, 2], range(3, 50), 1),
+        ({"keep": 1, "keep_every": 10}, [], range(1, 51), 6),
+    ],
+)
+def test_space_is_checked_for_the_peak(tmp_path, monkeypatch, policy, done, saves, needed):
+    save(make_savers(tmp_path, **policy), *done)
+    config, size = Config(output_dir=str(tmp_path), checkpoint=policy), sum(v.nbytes for v in STATE.values.values())
+    monkeypatch.setattr(storage, "free_bytes", lambda _: needed * size)
+    check_space(config, STATE.architecture, saves)
+    monkeypatch.setattr(storage, "free_bytes", lambda _: (needed - 0.5) * size)
+    with pytest.raises(UserError, match=f"at its peak: {needed} checkpoints"):
+        check_space(config, STATE.architecture, saves)
+
+
+def test_frozen_tensors_need_no_room_for_moments():
+    assert 3 * checkpoint_bytes(STATE.architecture, ["*"]) == checkpoint_bytes(STATE.architecture, [])
