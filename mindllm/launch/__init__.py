@@ -1,0 +1,7 @@
+"""Jobs of several processes, started through msrun."""
+
+from mindllm.launch.cluster import Cluster
+from mindllm.launch.scheduler import is_scheduler, serve_as_scheduler
+from mindllm.launch.supervisor import WorkerFailed, run_workers
+
+__all__ = ["Cluster", "WorkerFailed", "is_scheduler", "run_workers", "serve_as_scheduler"]

@@ -1,0 +1,167 @@
+"""Starts this node's workers through msrun, and watches them to the end.
+
+msrun's own `--join` loses exit codes, cannot tell which rank failed first, kills the workers outright on Ctrl-C and
+can wait hours for its scheduler. So msrun only starts the processes, and this one adopts them when it exits.
+"""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from mindllm import console
+from mindllm.errors import RunError
+from mindllm.launch.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+CLUSTER_TIMEOUT = 7200
+_START_SECONDS = 60
+_POLL_SECONDS = 0.05
+_TAIL_LINES = 40
+_PR_SET_CHILD_SUBREAPER = 36
+_SCHEDULER = "scheduler"
+
+
+class WorkerFailed(RunError):
+    def __init__(self, name: str, status: int, log: Path) -> None:
+        self.exit_code = status if status > 0 else 128 - status
+        who = "the scheduler" if name == _SCHEDULER else f"rank {name}"
+        how = f"exit code {status}" if status > 0 else f"signal {-status} ({signal.strsignal(-status)})"
+        hint = " The kernel sends that signal when the host runs out of memory." if status == -signal.SIGKILL else ""
+        super().__init__(f"{who} ended first, with {how}.{hint} The end of {log}:\n{_last_words(log)}")
+
+
+def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path) -> None:
+    """Run `python ARGUMENTS` as each of this node's ranks. When this returns or raises, none of them is left."""
+    log_dir.mkdir(parents=True, exist_ok=True)
+    running: dict[str, int] = {}  # process ids, by rank
+    with _adopting_orphans(), tempfile.TemporaryDirectory(prefix="mindllm-") as roll:
+        try:
+            with console.phase(f"Starting {len(cluster.local_ranks)} workers, with logs in {log_dir}"):
+                _run_msrun(cluster, arguments, log_dir, roll)
+                _call_roll(cluster, Path(roll), log_dir, running)
+            with _forwarding_signals(running):
+                _watch(cluster, running, log_dir)
+        finally:
+            _kill(list(running.values()))
+
+
+def _run_msrun(cluster: Cluster, arguments: Sequence[str], log_dir: Path, roll: str) -> None:
+    package = Path(__file__).resolve().parents[1]
+    environment = os.environ | {
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package.parent)])),
+        "PYTHONUNBUFFERED": "1",
+    }
+    msrun = [sys.executable, "-c", "from mindspore.parallel.cluster.run import main; main()", *cluster.msrun_flags()]
+    msrun += [f"--log_dir={log_dir}", f"--cluster_time_out={CLUSTER_TIMEOUT}"]
+    worker = ["python3", "-I", str(package / "launch" / "worker.py"), str(os.getpid()), roll]
+    log = log_dir / f"msrun_{cluster.node_rank}.log"
+    with log.open("wb") as file:
+        status = subprocess.call(
+            [*msrun, *worker, sys.executable, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,  # Ctrl-C must not reach the scheduler while the workers save.
+        )
+    if status:
+        raise RunError(f"msrun could not start the workers. The end of {log}:\n{_last_words(log)}")
+
+
+def _call_roll(cluster: Cluster, roll: Path, log_dir: Path, running: dict[str, int]) -> None:
+    expected = [*map(str, cluster.local_ranks), *([_SCHEDULER] if cluster.node_rank == 0 else [])]
+    deadline = time.monotonic() + _START_SECONDS
+    while missing := [name for name in expected if name not in running]:
+        if time.monotonic() > deadline:
+            raise RunError(f"A process did not start within {_START_SECONDS} s. See {_log(log_dir, missing[0])}.")
+        time.sleep(_POLL_SECONDS)
+        running.update({entry.stem: int(entry.suffix[1:]) for entry in roll.iterdir()})
+
+
+def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path) -> None:
+    """Show the first local rank's log until every worker has ended, or one has failed."""
+    with _log(log_dir, str(cluster.local_ranks[0])).open(encoding="utf-8", errors="replace") as shown:
+        while running.keys() - {_SCHEDULER}:
+            time.sleep(_POLL_SECONDS)
+            for name, pid in list(running.items()):
+                if (status := _exit_status(pid)) is None:
+                    continue
+                if status and (name != _SCHEDULER or cluster.node_rank == 0):
+                    raise WorkerFailed(name, status, _log(log_dir, name))
+                _kill([running.pop(name)])
+            for line in shown:
+                console.write(line.rstrip("\n"))
+
+
+def _exit_status(pid: int) -> int | None:
+    """Negative for a signal. The process is not reaped, so its id cannot pass to another before `_kill`."""
+    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if ended is None:
+        return None
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+
+def _kill(pids: Sequence[int]) -> None:
+    """Each worker leads a process group, which holds its data loaders and compilers too."""
+    for pid in pids:
+        for kill in (os.killpg, os.kill):
+            with suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
+    psutil.wait_procs([psutil.Process(pid) for pid in pids], timeout=20)
+
+
+@contextmanager
+def _adopting_orphans() -> Iterator[None]:
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+
+
+@contextmanager
+def _forwarding_signals(running: dict[str, int]) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM asks the workers to save and stop. A second ends them at once."""
+
+    def ask_to_stop(*_: object) -> None:
+        logger.warning("Asking the workers to stop after this step. Interrupt again to kill them.")
+        for number in previous:
+            signal.signal(number, signal.default_int_handler)
+        for name, pid in running.items():
+            if name != _SCHEDULER:
+                os.kill(pid, signal.SIGTERM)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, ask_to_stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _log(log_dir: Path, name: str) -> Path:
+    return log_dir / ("scheduler.log" if name == _SCHEDULER else f"worker_{name}.log")
+
+
+def _last_words(log: Path) -> str:
+    """The last traceback of a log, whole, or else its last lines."""
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 65536, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    starts = [index for index, line in enumerate(lines) if line.startswith("Traceback")]
+    return "\n".join(lines[starts[-1] :] if starts else lines[-_TAIL_LINES:])
