@@ -1,3 +1,36 @@
-"""Train and fine-tune decoder language models with MindSpore."""
+"""Train and fine-tune decoder language models with MindSpore.
+
+The operations of `mindllm.api` are offered here too, and are imported on first use.
+"""
+
+import importlib
+from typing import Any
+
+from mindllm.errors import RunError, UserError
 
 __version__ = "0.1.0"
+
+_HOMES = {
+    "mindllm.config": ("Config", "load_config"),
+    "mindllm.api": (
+        "check",
+        "compile_graphs",
+        "diagnose",
+        "evaluate",
+        "export",
+        "launch_training",
+        "predict",
+        "prepare",
+        "rehearse",
+        "show",
+        "train",
+    ),
+}
+__all__ = ["RunError", "UserError", *(name for names in _HOMES.values() for name in names)]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'mindllm' has no attribute {name!r}")

@@ -45,12 +45,13 @@ def write(line: str) -> None:
 
 
 @contextmanager
-def phase(name: str) -> Iterator[None]:
+def phase(name: str, announce: bool = True) -> Iterator[None]:
     """Name a stretch of work that cannot report progress, and repeat its name and age until it ends."""
     if not _enabled:
         yield
         return
-    write(f"{name} ...")
+    if announce:
+        write(f"{name} ...")
     start = time.monotonic()
     command = [sys.executable, "-I", "-S", "-c", _TICKER, name, str(PHASE_SECONDS)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as ticker:

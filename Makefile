@@ -1,0 +1,47 @@
+# Every target sets up .venv first. PYTHON chooses the interpreter that it is made from.
+PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.10 python3,$(shell $(name) -c '' 2>/dev/null && echo $(name))))
+BIN := .venv/bin
+INSTALLED := .venv/installed
+QUICKSTART := configs/baichuan2/quickstart.yaml
+
+.PHONY: quickstart install test test-ci prove lint docs sample-text
+
+quickstart: sample-text
+	$(BIN)/mindllm train --config $(QUICKSTART)
+	$(BIN)/python run/sample_text.py --judge $(QUICKSTART)
+	$(BIN)/mindllm predict --config $(QUICKSTART) --prompt "A class definition" --max-new-tokens 40
+	$(BIN)/mindllm rehearse --config $(QUICKSTART) parallel.dp=2 parallel.mp=2
+
+sample-text: $(INSTALLED)
+	$(BIN)/python run/sample_text.py
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+test-ci: $(INSTALLED)
+	$(BIN)/python -m pytest -m ci
+
+prove: $(INSTALLED)
+	$(BIN)/python -m pytest -m prove
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/config_reference.py
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(or $(PYTHON),false) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || \
+		{ echo "mindllm needs Python 3.10, 3.11 or 3.12. Install one, or name it: make PYTHON=/path/to/python"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
+		{ echo "Python's venv module is missing. On Debian or Ubuntu: apt install python3-venv"; exit 1; }
+	@command -v cc >/dev/null || \
+		{ echo "A rehearsal needs a C compiler. On Debian or Ubuntu: apt install gcc"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,27 @@
+# Continued pretraining of Baichuan2-13B on four nodes of eight 64 GB cards, at one million tokens a step.
+output_dir: output/baichuan2_13b_pretrain
+chip: 910B2
+model:
+  family: baichuan2
+  size: 13b
+  weights: baichuan-inc/Baichuan2-13B-Base
+  z_loss: 2e-4
+data:
+  train: [data/corpus]
+  held_out: 0.001
+  seq_length: 4096
+  mask: segments
+train:
+  steps: 20000
+  global_batch: 256
+  micro_batch: 1
+  precision: bf16
+  eval_every: 1000
+optimizer:
+  lr: 3e-5
+  schedule: cosine
+  warmup_steps: 500
+  final_lr: 3e-6
+  weight_decay: 0.1
+parallel: {dp: 4, mp: 2, pp: 4, shard_optimizer: true, sequence: true, recompute: selective}
+checkpoint: {every: 500, keep_every: 5000}

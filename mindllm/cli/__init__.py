@@ -1,0 +1,5 @@
+"""The `mindllm` command: arguments in, exit code out."""
+
+from mindllm.cli.run import main
+
+__all__ = ["main"]

@@ -1,0 +1,72 @@
+"""The commands and their flags. Each flag is a keyword argument of the command's function in `mindllm.api`."""
+
+import argparse
+from collections.abc import Sequence
+
+from mindllm import __version__
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    for word in rest:
+        if word.startswith("-"):
+            parser.error(f"{arguments.command} has no flag {word}. To change a setting, write key.path=value.")
+    arguments.overrides = rest
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mindllm", description="Train and fine-tune language models with MindSpore.")
+    parser.add_argument("--version", action="version", version=f"mindllm {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, operation: str, text: str, needs_config: bool = True) -> argparse.ArgumentParser:
+        epilog = "Any number of key.path=value arguments override the file, as in optimizer.lr=1e-5."
+        sub = commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
+        sub.add_argument("--config", required=needs_config, metavar="FILE", help="the YAML file of the run")
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.set_defaults(operation=operation)
+        return sub
+
+    command("check", "check", "Validate the config, the layout and the data's headers, without MindSpore.")
+    command("prepare", "prepare", "Turn raw files into MindRecord. `train` does this itself when needed.")
+
+    show = command("show", "show", "Print rows of the training data, with the trained tokens marked.")
+    show.add_argument("--rows", type=_positive, default=2, metavar="N", help="how many rows (default: 2)")
+    show.add_argument("--step", type=_positive, metavar="N", help="show the rows of this step, with their sources")
+
+    command("train", "train", "Train. Run again, it resumes.")
+    command("eval", "evaluate", "Measure loss and perplexity on the held-out data.")
+
+    predict = command("predict", "predict", "Continue each prompt greedily.")
+    predict.add_argument("--prompt", dest="prompts", action="extend", nargs="+", required=True, metavar="TEXT")
+    predict.add_argument("--chat", action="store_true", help="put each prompt in the chat format, as a user's turn")
+    predict.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
+
+    export = command("export", "export", "Convert the weights to another format, and check the result.")
+    export.add_argument("--to", required=True, choices=["hf", "mindformers"])
+    export.add_argument("--out", required=True, metavar="DIR")
+
+    rehearse = command("rehearse", "rehearse", "Replay every rank of the layout, and compare with one device.")
+    rehearse.add_argument("--as-is", action="store_true", help="do not shrink the model")
+
+    compile_ = command("compile", "compile_graphs", "Compile at full size for Ascend, and report the costs.")
+    compile_.add_argument("--out", required=True, metavar="DIR", help="receives rank_N.mindir for one rank a stage")
+
+    launch = command("launch", "launch_training", "Train under msrun, on one node or several.")
+    launch.add_argument("--workers", type=_positive, metavar="N", help="over all nodes (default: dp x mp x pp)")
+    launch.add_argument("--nodes", type=_positive, default=1, metavar="N", help="default: 1")
+    launch.add_argument("--node-rank", type=int, metavar="N", help="this node's number; node 0 is the master")
+    launch.add_argument("--master-addr", metavar="HOST", help="default: MASTER_ADDR, else 127.0.0.1 on one node")
+    launch.add_argument("--master-port", type=int, metavar="PORT", help="default: MASTER_PORT, else 8118")
+    launch.add_argument("--rank-table", metavar="FILE", help="HCCL's rank table (default: RANK_TABLE_FILE)")
+
+    command("doctor", "diagnose", "Check versions and devices. With a config, run a short real trial.", False)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, found {text!r}")
+    return int(text)

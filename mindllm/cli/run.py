@@ -1,0 +1,83 @@
+"""Runs one command, and turns its result or its error into output and an exit code."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+
+from mindllm import api, console
+from mindllm.cli.arguments import parse
+from mindllm.errors import RunError, UserError
+from mindllm.training.metrics import finite
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    code = _run(argv)
+    if code and "MS_ROLE" in os.environ:
+        # At a normal exit MindSpore waits for its peers, which are waiting for this rank.
+        sys.stdout.flush()
+        os._exit(code)
+    return code
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    options = vars(parse(argv))
+    operation, as_json = getattr(api, options.pop("operation")), options.pop("json")
+    del options["command"]
+    try:
+        with _display(), _stdout_to_stderr():
+            result = operation(**options)
+        print(json.dumps(finite(result)) if as_json else result, flush=True)
+    except UserError as error:
+        return _fail(error, 2)
+    except RunError as error:
+        return _fail(error, getattr(error, "exit_code", 1))
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0 if result.passed else 1
+
+
+def _fail(error: object, code: int) -> int:
+    print(f"error: {error}", file=sys.stderr, flush=True)
+    return code
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.write(("warning: " if record.levelno >= logging.WARNING else "") + self.format(record))
+
+
+@contextmanager
+def _display() -> Iterator[None]:
+    os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors, without its warnings
+    logger, handler = logging.getLogger("mindllm"), _Notices()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    console.enable()
+    try:
+        yield
+    finally:
+        console.enable(False)
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result, even from native libraries and child processes."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,153 @@
+"""From a config to the architecture, the weights and the tokenizer that it names."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mindllm import checkpoint, console, data, planning
+from mindllm.config import Config, dump_config
+from mindllm.config.cluster import ParallelConfig
+from mindllm.config.loading import Origins, load_with_origins, with_overrides
+from mindllm.errors import UserError
+from mindllm.families import resolve_architecture
+from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import TensorSource
+from mindllm.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    from mindllm.parallel import World
+
+logger = logging.getLogger(__name__)
+
+ConfigSource = Config | str | os.PathLike[str]
+ASSUMED_VOCAB = 32000
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    weights: TensorSource
+    tokenizer: Tokenizer
+    folder: Path | None
+    """Where the weights are, unless they are fresh."""
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    origins: Origins
+
+    @classmethod
+    def load(cls, source: ConfigSource, overrides: Sequence[str] = ()) -> "Job":
+        if isinstance(source, Config):
+            return cls(*with_overrides(source, overrides))
+        return cls(*load_with_origins(source, overrides))
+
+    def sketch(self) -> tuple[Architecture | None, list[str]]:
+        """The architecture, as far as it is known without downloading or training anything, and what was not seen.
+
+        The layout is checked against it.
+        """
+        model, tokenizer, notes = self.config.model, self.config.tokenizer, []
+        stored = checkpoint.peek_architecture(model.weights, model) if model.weights else None
+        if model.weights and stored is None:
+            notes.append(f"The weights {model.weights} are not on this machine yet.")
+            if not (model.family and (model.size or model.layers)):
+                return None, [*notes, "Without them, or model.family and model.size, the layout is unchecked."]
+        vocab = tokenizer.train_vocab
+        if tokenizer.path and os.path.exists(os.path.expanduser(tokenizer.path)):
+            vocab = self._tokenizer(stored, None).vocab_size
+        elif tokenizer.path:
+            notes.append(f"The tokenizer {tokenizer.path} does not exist yet.")
+        if not (vocab or stored or model.vocab or model.size):
+            vocab = ASSUMED_VOCAB
+            notes.append(f"With no tokenizer and no model.vocab, a vocabulary of {vocab:,} is assumed.")
+        return self._architecture(stored, vocab), notes
+
+    def architecture(self) -> Architecture:
+        """The sketch, for work that needs a shape but no weights."""
+        arch, notes = self.sketch()
+        if arch is None:
+            raise UserError(self.origins.describe("model.weights", " ".join(notes)))
+        for note in notes:
+            logger.info(note)
+        return arch
+
+    def open(self, weights: checkpoint.Weights | None = None) -> Model:
+        """The model in `weights`, else in `model.weights`, else a fresh one. This may download, or train a tokenizer."""
+        model = self.config.model
+        if weights is None:
+            self.sketch()  # A mistake in the layout should not wait for a download.
+            weights = checkpoint.open_weights(model.weights, model) if model.weights else None
+        stored, folder = (weights.architecture, weights.folder) if weights else (None, None)
+        tokenizer = self._tokenizer(stored, folder)
+        arch = self._architecture(stored, tokenizer.vocab_size)
+        return Model(arch, weights or checkpoint.InitialWeights(arch, self.config.seed), tokenizer, folder)
+
+    def open_newest(self) -> Model:
+        """The newest checkpoint of the run if there is one, else `model.weights`."""
+        newest = checkpoint.latest_checkpoint(self.config.output_dir)
+        if newest is None and self.config.model.weights is None:
+            cause = f"{self.config.output_dir} holds no checkpoint. Train first, or name weights here."
+            raise UserError(self.origins.describe("model.weights", cause))
+        logger.info("Using the weights in %s", newest.folder if newest else self.config.model.weights)
+        return self.open(newest)
+
+    def prepare(self, model: Model) -> data.PreparedData:
+        return data.prepare(self.config, model.tokenizer, model.architecture.vocab)
+
+    def start(self) -> "World":
+        with console.phase("Starting MindSpore"):
+            from mindllm import parallel
+
+            return parallel.start(self.config)
+
+    def require_workers(self, workers: int) -> None:
+        layout = self.config.parallel
+        if workers != layout.cards:
+            remedy = f"Start {layout.cards}"
+            if workers % (layout.mp * layout.pp) == 0:
+                remedy += f", or set parallel.dp={workers // (layout.mp * layout.pp)}"
+            cause = f"dp {layout.dp} x mp {layout.mp} x pp {layout.pp} takes {layout.cards} workers, not {workers}"
+            raise UserError(self.origins.describe("parallel", f"{cause}. {remedy}."))
+
+    @contextmanager
+    def as_file(self) -> Iterator[str]:
+        """The resolved config for other processes, safe from edits to the original while they start."""
+        with tempfile.TemporaryDirectory(prefix="mindllm-") as folder:
+            path = Path(folder, "config.yaml")
+            path.write_text(dump_config(self.config), encoding="utf-8")
+            yield str(path)
+
+    def for_this_process(self) -> "Job":
+        """Outside msrun there is one device, whichever layout the model was trained in."""
+        if "RANK_SIZE" in os.environ or self.config.parallel.cards == 1:
+            return self
+        logger.info("Running on one device. To use the layout in `parallel`, start this command through msrun.")
+        train = self.config.train.model_copy(update={"micro_batch": self.config.micro_batch})
+        return replace(self, config=self.config.model_copy(update={"parallel": ParallelConfig(), "train": train}))
+
+    def _tokenizer(self, stored: Architecture | None, folder: Path | None) -> Tokenizer:
+        family = self.config.model.family or (stored.family if stored else "")
+        return data.open_tokenizer(self.config, family, folder)
+
+    def _architecture(self, stored: Architecture | None, vocab: int | None) -> Architecture:
+        with self._placed_in("model"):
+            arch = resolve_architecture(self.config.model, stored=stored, tokenizer_vocab=vocab)
+        self.origins.refuse((key, f"{message}.") for key, message in planning.check_layout(self.config, arch))
+        return arch
+
+    @contextmanager
+    def _placed_in(self, block: str) -> Iterator[None]:
+        """Give file and line to an error about a block, or about the key with which its message starts."""
+        try:
+            yield
+        except UserError as error:
+            key, colon, rest = str(error).partition(": ")
+            named = colon and key.startswith(f"{block}.") and " " not in key
+            raise UserError(self.origins.describe(*((key, rest) if named else (block, str(error))))) from None
