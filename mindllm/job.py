@@ -79,7 +79,7 @@ class Job:
         return arch
 
     def open(self, weights: checkpoint.Weights | None = None) -> Model:
-        """The model in `weights`, else in `model.weights`, else a fresh one. This may download, or train a tokenizer."""
+        """The model in `weights`, else in `model.weights`, else a fresh one. May download, or train a tokenizer."""
         model = self.config.model
         if weights is None:
             self.sketch()  # A mistake in the layout should not wait for a download.

@@ -1,6 +1,10 @@
+import json
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from hypothesis import settings
@@ -36,3 +40,40 @@ def mindformers_python():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run `mindllm` in a process of its own and check its exit code. With `--json`, `.json` is what it printed."""
+
+    def run(*arguments, code=0, program=("-m", "mindllm"), **options):
+        command = [sys.executable, *map(str, (*program, *arguments))]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+        assert done.returncode == code, done.stdout + done.stderr
+        done.json = json.loads(done.stdout) if "--json" in arguments and done.stdout else None
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(tmp_path_factory):
+    """A one-layer Baichuan2 on real text. Give each run an `output_dir` of its own."""
+    folder = tmp_path_factory.mktemp("tiny")
+    paragraphs = [" ".join(part.split()) for part in topics["specialnames"].split("\n\n") if len(part) > 80]
+    for name, texts in (("train", paragraphs[20:]), ("held_out", paragraphs[:20])):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (folder / "run.yaml").write_text(
+        "device: cpu\n"
+        "model: {family: baichuan2, layers: 1, hidden: 32, heads: 2, ffn: 64}\n"
+        "tokenizer: {train_vocab: 400}\n"
+        f"data: {{train: {folder}/train.jsonl, eval: {folder}/held_out.jsonl, seq_length: 32}}\n"
+        "train: {steps: 6, global_batch: 8, micro_batch: 2}\n"
+        "optimizer: {lr: 1e-2, eps: 1e-3}\n"
+    )
+    return folder / "run.yaml"
+
+
+@pytest.fixture(scope="session")
+def read_metrics():
+    return lambda folder: [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]

@@ -19,6 +19,12 @@ MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with aliases expanded
 
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
+_LOOK_ALIKES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\u00a0": "Replace the no-break space near here with a plain one.",
+    "\u3000": "Replace the full-width space near here with a plain one.",
+    "：": "Replace the full-width colon near here with a plain colon and a space.",
+}
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
@@ -91,7 +97,11 @@ class _Reader:
         if error.context_mark and self.numbered:
             context += f" from line {error.context_mark.line + 1}"
         cause = ", ".join(part for part in (context, error.problem) if part)
-        remedy = "Indent with spaces, not tabs." if "'\\t'" in cause else "Check indentation, colons and brackets."
+        remedy = "Check indentation, colons and brackets."
+        if mark := error.problem_mark:
+            nearby = str(mark.buffer).splitlines()[max(mark.line - 2, 0) : mark.line + 1]
+            text = "".join(line.partition("#")[0] for line in nearby)
+            remedy = next((advice for character, advice in _LOOK_ALIKES.items() if character in text), remedy)
         return f"{self._place(error.problem_mark)}: this is not valid YAML: {cause}. {remedy}"
 
     def _place(self, mark: Any) -> str:

@@ -31,6 +31,13 @@ _POLL_SECONDS = 0.05
 _TAIL_LINES = 40
 _PR_SET_CHILD_SUBREAPER = 36
 _SCHEDULER = "scheduler"
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # Ranks that stop on request do so together, after saving.
+
+
+class WorkersStopped(RunError):
+    def __init__(self, exit_code: int) -> None:
+        super().__init__("the workers were stopped by a signal. Run the same command to continue.")
+        self.exit_code = exit_code
 
 
 class WorkerFailed(RunError):
@@ -93,17 +100,22 @@ def _call_roll(cluster: Cluster, roll: Path, log_dir: Path, running: dict[str, i
 
 def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path) -> None:
     """Show the first local rank's log until every worker has ended, or one has failed."""
+    stopped = 0
     with _log(log_dir, str(cluster.local_ranks[0])).open(encoding="utf-8", errors="replace") as shown:
         while running.keys() - {_SCHEDULER}:
             time.sleep(_POLL_SECONDS)
             for name, pid in list(running.items()):
                 if (status := _exit_status(pid)) is None:
                     continue
-                if status and (name != _SCHEDULER or cluster.node_rank == 0):
+                if status in _STOPPED:
+                    stopped = status
+                elif status and (name != _SCHEDULER or cluster.node_rank == 0):
                     raise WorkerFailed(name, status, _log(log_dir, name))
                 _kill([running.pop(name)])
             for line in shown:
                 console.write(line.rstrip("\n"))
+    if stopped:
+        raise WorkersStopped(stopped)
 
 
 def _exit_status(pid: int) -> int | None:

@@ -103,6 +103,8 @@ BROKEN = {
     "is empty": "# nothing\n",
     "not made of": "- a\n",
     "run.yaml:2: this is not valid YAML": "model: {layers: 2\nseed: 1\n",
+    "full-width colon": "seed：1\nmodel:\n  layers: 2\n",
+    "no-break space": "seed:\u00a01\nmodel:\n  layers: 2\n",
     "not tabs": "model:\n\tlayers: 2\n",
     "Save the file as UTF-8": "output_dir: 输出".encode("gbk"),
     "the tag": "seed: !!python/object/apply:os.getpid []",

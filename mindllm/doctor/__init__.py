@@ -1,0 +1,1 @@
+"""Checks of a machine: versions, and a short real trial of its devices."""
