@@ -1,0 +1,64 @@
+"""Everything that mindllm takes from MindSpore's private API. A test fails by name when a release moves one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+from mindspore.common.initializer import initializer
+from mindspore.ops import auto_generate
+from mindspore.ops.operations import math_ops, nn_ops
+
+AdamW = auto_generate.AdamW
+FlashAttentionScore = nn_ops.FlashAttentionScore
+Muls = auto_generate.Muls
+RmsNorm = auto_generate.RmsNorm
+RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
+SiLU = auto_generate.SiLU
+Swiglu = auto_generate.Swiglu
+ClearFloatStatus = math_ops.NPUClearFloatStatusV2
+GetFloatStatus = math_ops.NPUGetFloatStatusV2
+
+
+def empty_parameter(name: str, shape: Sequence[int], dtype: ms.Type, follows: ms.Parameter | None = None) -> ms.Parameter:
+    """A parameter with no memory yet. The partitioner splits it as it does the parameter that it `follows`."""
+    with nn.no_init_parameters():
+        parameter = ms.Parameter(initializer("zeros", tuple(shape), dtype), name=name)
+    if follows is not None:
+        parameter.param_info = follows.param_info.clone()
+        parameter.param_info.obj = parameter
+        parameter.name = name
+    return parameter
+
+
+def start_simulated_communication() -> None:
+    from mindspore.communication import GlobalComm, init
+
+    GlobalComm.CHECK_ENVS = False
+    init()
+
+
+def compiled_graph(cell: nn.Cell) -> Any:
+    """The cell's compiled graph as a MindIR message, without the parameters' values."""
+    from mindspore.graph.api import _cell_graph_executor
+    from mindspore.train.mind_ir_pb2 import ModelProto
+
+    data = _cell_graph_executor._get_func_graph_proto(cell, cell.compile_phase, "mind_ir", incremental=True)
+    return ModelProto.FromString(data)
+
+
+def soc_name() -> str:
+    return str(ms.hal.get_device_name(ms.get_context("device_id")))
+
+
+def open_queue(name: str, source: Callable[[], Iterator[tuple[np.ndarray, ...]]], columns: dict[str, np.ndarray]) -> Any:
+    """Makes the card's data queue, and starts sending `source` to it. `columns` gives names, shapes and types."""
+    from mindspore.graph.api import _cell_graph_executor
+
+    dataset = ms.dataset.GeneratorDataset(source, list(columns), shuffle=False, python_multiprocessing=False)
+    sender = dataset.device_que(send_epoch_end=False, queue_name=name)
+    types, shapes = [ms.Tensor(array).dtype for array in columns.values()], [array.shape for array in columns.values()]
+    _cell_graph_executor.init_dataset(name, 1, 1, types, shapes, dataset.input_indexs, phase="dataset")
+    sender.send(1)
+    return sender

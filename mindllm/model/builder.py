@@ -1,0 +1,81 @@
+"""What every layer is built from."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import mindspore as ms
+from mindspore import nn
+from mindspore.ops import Primitive
+
+from mindllm._mindspore import empty_parameter
+from mindllm.config.cluster import ParallelConfig
+from mindllm.config.schema import Config
+from mindllm.families.architecture import Architecture
+from mindllm.families.axes import parts
+from mindllm.families.placement import is_frozen, padded_vocab, parameter_specs
+from mindllm.parallel.strategy import shard
+from mindllm.parallel.world import World
+from mindllm.planning.kernels import Kernels, choose_kernels
+
+AnyCell = TypeVar("AnyCell", bound=nn.Cell)
+
+DTYPES = {"fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Gives layers their parameters, and operators that are split as their named axes say."""
+
+    config: Config
+    arch: Architecture
+    parallel: ParallelConfig  # what the graph is split over; on CPU a rank's graph is whole
+    kernels: Kernels
+    rows: int  # in one micro-batch of the graph
+    parameters: dict[str, ms.Parameter] = field(repr=False)
+
+    @classmethod
+    def create(cls, config: Config, arch: Architecture, world: World) -> "Builder":
+        parallel = world.splits(config.parallel)
+        parameters = {}
+        for name, spec in parameter_specs(arch, parallel).items():
+            parameters[name] = empty_parameter(name, spec.shape, DTYPES[config.train.precision])
+            parameters[name].parallel_optimizer = spec.optimizer_parts > 1
+            parameters[name].requires_grad = not is_frozen(spec, config.train.freeze)
+        kernels = choose_kernels(config, arch, world.chip)
+        return cls(config, arch, parallel, kernels, config.micro_batch * parallel.dp, parameters)
+
+    def for_inference(self) -> "Builder":
+        """The same parameters with no dropout, extra loss or recomputation."""
+        arch = replace(self.arch, dropout=0.0, z_loss=0.0)
+        return replace(self, arch=arch, parallel=self.parallel.model_copy(update={"recompute": "none"}))
+
+    @property
+    def dtype(self) -> ms.Type:
+        return DTYPES[self.config.train.precision]
+
+    @property
+    def length(self) -> int:
+        return self.config.data.seq_length
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
+    @property
+    def vocab(self) -> int:
+        """The vocabulary with its padding."""
+        return padded_vocab(self.arch, self.parallel)
+
+    def parts(self, axis: str) -> int:
+        return parts(axis, self.parallel)
+
+    def op(self, operator: Primitive, signature: str) -> Primitive:
+        if self.parallel.cards > 1:
+            shard(operator, signature, self.parallel)
+        return operator
+
+    def recomputed(self, cell: AnyCell, under: str) -> AnyCell:
+        """Marks a cell whose activations are recomputed when `parallel.recompute` is `under`."""
+        if self.parallel.recompute == under:
+            cell.recompute()
+        return cell

@@ -1,0 +1,48 @@
+"""The feed-forward layer and its activations."""
+
+from mindspore import Tensor, ops
+
+from mindllm._mindspore import SiLU, Swiglu
+from mindllm.model.builder import Builder
+from mindllm.model.layers import Layer, Linear
+
+
+class GELU(Layer):
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        self.gelu = build.op(ops.GeLU(), "tokens mlp")  # the tanh form
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.gelu(x)
+
+
+class SwiGLU(Layer):
+    """silu(gate) * up. Each part of the split feed-forward axis holds its gate units, then its up units."""
+
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        self.by_part, self.merged = (build.tokens, build.parts("mlp"), -1), (build.tokens, -1)
+        axes = "tokens mlp units"
+        self.fused = build.op(Swiglu(), axes) if build.kernels.swiglu else None
+        self.halve = build.op(ops.Split(2, 2), axes)
+        self.silu = build.op(SiLU(), axes)
+        self.mul = build.op(ops.Mul(), f"{axes}, {axes}")
+
+    def construct(self, x: Tensor) -> Tensor:
+        x = ops.reshape(x, self.by_part)
+        if self.fused is not None:
+            return ops.reshape(self.fused(x, -1), self.merged)
+        gate, up = self.halve(x)
+        return ops.reshape(self.mul(self.silu(gate), up), self.merged)
+
+
+class FeedForward(Layer):
+    def __init__(self, build: Builder, name: str) -> None:
+        super().__init__()
+        self.up = Linear(build, f"{name}.up", "hidden", "mlp")
+        activation = GELU if build.arch.activation == "gelu" else SwiGLU
+        self.activation = build.recomputed(activation(build), under="selective")
+        self.down = Linear(build, f"{name}.down", "mlp", "hidden")
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))

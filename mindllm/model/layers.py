@@ -1,0 +1,104 @@
+"""Linear layers, norms and dropout, on tokens flattened to the first axis."""
+
+import zlib
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from mindllm._mindspore import Muls, RmsNorm
+from mindllm.model.builder import Builder
+
+
+class Layer(nn.Cell):
+    """A cell that leaves its parameters' names alone: checkpoints and placements know them by name."""
+
+    def __init__(self) -> None:
+        super().__init__(auto_prefix=False)
+
+
+class Linear(Layer):
+    """y = x Wᵀ + b, from the residual stream into a wide axis or back."""
+
+    def __init__(self, build: Builder, name: str, inputs: str, outputs: str) -> None:
+        super().__init__()
+        self.weight = build.parameters[f"{name}.weight"]
+        self.bias = build.parameters.get(f"{name}.bias")
+        tokens = "stream" if outputs == "hidden" else "tokens"
+        signature = f"tokens {inputs}, {outputs} {inputs} -> {tokens} {outputs}"
+        self.matmul = build.op(ops.MatMul(transpose_b=True), signature)
+        self.add = build.op(ops.Add(), f"{tokens} {outputs}, {outputs}")
+
+    def construct(self, x: Tensor) -> Tensor:
+        y = self.matmul(x, self.weight)
+        return y if self.bias is None else self.add(y, self.bias)
+
+
+class LayerNorm(Layer):
+    def __init__(self, build: Builder, name: str) -> None:
+        super().__init__()
+        self.gain, self.bias = build.parameters[f"{name}.gain"], build.parameters[f"{name}.bias"]
+        self.normalize = build.op(ops.LayerNorm(1, 1, build.arch.norm_eps), "stream hidden, hidden, hidden")
+
+    def construct(self, x: Tensor) -> Tensor:
+        y = self.normalize(ops.cast(x, ms.float32), ops.cast(self.gain, ms.float32), ops.cast(self.bias, ms.float32))
+        return ops.cast(y[0], x.dtype)
+
+
+class RMSNorm(Layer):
+    def __init__(self, build: Builder, name: str) -> None:
+        super().__init__()
+        self.gain, self.eps = build.parameters[f"{name}.gain"], build.arch.norm_eps
+        self.fused = build.op(RmsNorm(self.eps), "stream hidden, hidden") if build.kernels.rms_norm else None
+        self.square = build.op(ops.Square(), "stream hidden")
+        self.mean = build.op(ops.ReduceMean(keep_dims=True), "stream hidden")
+        self.add_eps = build.op(ops.Add(), "stream 1, ")
+        self.rsqrt = build.op(ops.Rsqrt(), "stream 1")
+        self.normalize = build.op(ops.Mul(), "stream hidden, stream 1")
+        self.scale = build.op(ops.Mul(), "stream hidden, hidden")
+
+    def construct(self, x: Tensor) -> Tensor:
+        if self.fused is not None:
+            return self.fused(x, self.gain)[0]
+        wide = ops.cast(x, ms.float32)
+        y = self.normalize(wide, self.rsqrt(self.add_eps(self.mean(self.square(wide), 1), self.eps)))
+        return ops.cast(self.scale(y, ops.cast(self.gain, ms.float32)), x.dtype)
+
+
+def norm(build: Builder, name: str) -> Layer:
+    return build.recomputed((LayerNorm if build.arch.norm == "layer" else RMSNorm)(build, name), under="selective")
+
+
+class Dropout(Layer):
+    """Dropout with no generator, so every replica, layout and recomputation sees the same mask.
+
+    Each token brings a random odd key, drawn from seed, step and place. Each feature of each site has a random odd
+    salt. Their product, wrapped to 32 bits, is uniform, and the entry is kept when it falls below a threshold.
+    """
+
+    def __init__(self, build: Builder, site: str, axes: str, features: dict[str, int]) -> None:
+        super().__init__()
+        keep = 1 - build.arch.dropout
+        self.enabled, self.gain = keep < 1, 1 / keep
+        names = axes.split()
+        random = np.random.default_rng([build.config.seed, zlib.crc32(site.encode())])
+        salt = random.integers(-(2**31), 2**31, [features.get(name, 1) for name in names], np.int32)
+        self.salt = Tensor(salt | 1)
+        self.threshold = Tensor(np.array(min(round((keep - 0.5) * 2**32), 2**31 - 1), np.int32))
+        tokens = {"stream": build.tokens, "rows": build.rows, "queries": build.length}
+        self.key_shape = tuple(tokens.get(name, 1) for name in names)
+        key_axes, salt_axes = (" ".join(name if name in has else "1" for name in names) for has in (tokens, features))
+        self.mix = build.op(ops.Mul(), f"{key_axes}, {salt_axes}")
+        self.below = build.op(ops.Less(), f"{axes}, ")
+        self.mask = build.op(ops.Mul(), f"{axes}, {axes}")
+        self.rescale = build.op(Muls(), axes)
+
+    def construct(self, x: Tensor, keys: Tensor) -> Tensor:
+        if not self.enabled:
+            return x
+        kept = self.below(self.mix(ops.reshape(keys, self.key_shape), self.salt), self.threshold)
+        return self.rescale(self.mask(x, ops.cast(kept, x.dtype)), self.gain)
+
+
+def stream_dropout(build: Builder, site: str) -> Dropout:
+    return Dropout(build, site, "stream hidden", {"hidden": build.arch.hidden})

@@ -1,0 +1,27 @@
+"""Moving values between NumPy and the parameters of a compiled cell."""
+
+from collections.abc import Iterable
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+
+from mindllm.errors import RunError
+
+
+def assign(parameters: dict[str, ms.Parameter], values: Iterable[tuple[str, np.ndarray]]) -> None:
+    for name, array in values:
+        parameter = parameters[name]
+        if array.shape != parameter.shape:
+            raise RunError(f"the compiler gave {name} the shape {parameter.shape} on this rank, not {array.shape}")
+        parameter.set_data(ms.Tensor(array, parameter.dtype), slice_shape=parameter.sliced)
+
+
+def read(parameter: ms.Parameter) -> np.ndarray:
+    return np.array(parameter.asnumpy(), np.float32)
+
+
+def compile_graph(cell: nn.Cell, *inputs: np.ndarray) -> None:
+    """Compiles without running. That also cuts each parameter to this rank's shape."""
+    if ms.get_context("mode") == ms.GRAPH_MODE:
+        cell.compile(*map(ms.Tensor, inputs))

@@ -1,0 +1,68 @@
+"""Rotary embeddings and ALiBi."""
+
+import numpy as np
+from mindspore import Tensor, ops
+
+from mindllm._mindspore import RotaryPositionEmbedding
+from mindllm.model.builder import Builder
+from mindllm.model.layers import Layer
+
+
+def alibi_slopes(heads: int) -> np.ndarray:
+    """A geometric series for the largest power of two, then every other slope of the series twice as long."""
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [8 * h / power for h in range(1, power + 1)] + [4 * (2 * h + 1) / power for h in range(heads - power)]
+    return np.exp2(-np.array(exponents))
+
+
+class RotaryAngles(Layer):
+    """The cosine and sine of each token's angles, as [rows, length, 1, head size]."""
+
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        size = build.arch.head_size
+        angles = np.outer(np.arange(build.length), build.arch.rope_theta ** (-np.arange(0, size, 2) / size))
+        self.cos, self.sin = (Tensor(np.tile(wave(angles), 2).astype(np.float32)) for wave in (np.cos, np.sin))
+        self.look_up = build.op(ops.Gather(), "positions head, rows length 1")
+        self.shape, self.dtype = (build.rows, build.length, 1), build.dtype
+
+    def construct(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        positions = ops.reshape(position_ids, self.shape)
+        cos, sin = self.look_up(self.cos, positions, 0), self.look_up(self.sin, positions, 0)
+        return ops.cast(cos, self.dtype), ops.cast(sin, self.dtype)
+
+
+class Rotate(Layer):
+    """Turns each pair (x[i], x[i + half]) of a head by its token's angle."""
+
+    def __init__(self, build: Builder, heads: str) -> None:
+        super().__init__()
+        x, wave = f"rows length {heads} head", "rows length 1 head"
+        self.fused = build.op(RotaryPositionEmbedding(), f"{x}, {wave}, {wave}") if build.kernels.rope else None
+        self.halve = build.op(ops.Split(3, 2), x)
+        self.negate = build.op(ops.Neg(), x)
+        self.join = build.op(ops.Concat(3), f"{x}, {x}")
+        self.mul = build.op(ops.Mul(), f"{x}, {wave}")
+        self.add = build.op(ops.Add(), f"{x}, {x}")
+
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if self.fused is not None:
+            return self.fused(x, cos, sin, 0)
+        first, second = self.halve(x)
+        return self.add(self.mul(x, cos), self.mul(self.join((self.negate(second), first)), sin))
+
+
+class AlibiBias(Layer):
+    """slope * (key - query) for the last `queries` queries, as [1, heads, queries, length] in fp32."""
+
+    def __init__(self, build: Builder, queries: int, scale: float) -> None:
+        super().__init__()
+        index = np.arange(build.length, dtype=np.float32)
+        self.keys, self.queries = Tensor(index.reshape(1, 1, 1, -1)), Tensor(index[-queries:].reshape(1, 1, -1, 1))
+        self.slopes = Tensor((alibi_slopes(build.arch.heads) * scale).astype(np.float32).reshape(1, -1, 1, 1))
+        self.distance = build.op(ops.Sub(), "1 1 1 keys, 1 1 queries 1")
+        self.weigh = build.op(ops.Mul(), "1 1 queries keys, 1 heads 1 1")
+
+    def construct(self, after: Tensor) -> Tensor:
+        # Waiting for an input stops the compiler from folding heads x length x length numbers into the graph.
+        return self.weigh(self.distance(ops.depend(self.keys, after), self.queries), self.slopes)

@@ -1,0 +1,139 @@
+"""Choosing the device and setting it up, in the order that MindSpore and CANN require."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+from mindllm.config.schema import Config
+from mindllm.errors import RunError, UserError
+from mindllm.families.axes import coordinates
+from mindllm.parallel.world import World
+from mindllm.planning.chips import Chip, chip_of_soc, find_chip
+
+_log = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+_RECURSION_LIMIT = 10_000  # the compiler recurses through every layer
+
+
+def uses_ascend(config: Config) -> bool:
+    """The driver's device files decide `auto`, so a broken CANN is an error and never a silent run on CPU."""
+    return config.device == "ascend" or (config.device == "auto" and any(_DEVICE_FILES.glob("davinci[0-9]*")))
+
+
+def prepare_environment(config: Config) -> None:
+    """Sets what must be set before MindSpore is imported. The `ascend` block wins, then the user's environment."""
+    if not uses_ascend(config):
+        return
+    os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "7200")  # ranks finish a long compile at different times
+    timeouts = {"HCCL_CONNECT_TIMEOUT": config.ascend.connect_timeout, "HCCL_EXEC_TIMEOUT": config.ascend.collective_timeout}
+    os.environ.update({name: str(seconds) for name, seconds in timeouts.items() if seconds})
+
+
+def start(config: Config) -> World:
+    """Sets up mode, device, communication and partitioner for this process."""
+    size = int(os.environ.get("MS_WORKER_NUM", 1))
+    on_ascend = uses_ascend(config)
+    _check_request(config, size, on_ascend)
+    prepare_environment(config)
+    import mindspore as ms
+
+    set_mode(config)
+    chip = _start_card(config, size) if on_ascend else None
+    if chip is None:
+        ms.set_device("CPU")
+    rank = 0
+    if size > 1:
+        ms.communication.init()
+        rank = ms.communication.get_rank()
+    return join(config, rank, size, chip)
+
+
+def set_mode(config: Config) -> None:
+    import mindspore as ms
+
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+    ms.set_recursion_limit(_RECURSION_LIMIT)
+    ms.set_context(mode=ms.GRAPH_MODE if config.train.mode == "graph" else ms.PYNATIVE_MODE)
+
+
+def world_of(config: Config, rank: int, size: int, chip: Chip | None) -> World:
+    saturation_mode = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
+    saturates = chip is not None and (chip.first_generation or saturation_mode)
+    return World(rank, size, coordinates(rank, config.parallel)["dp"], chip, saturates)
+
+
+def join(config: Config, rank: int, size: int, chip: Chip | None) -> World:
+    """The last part of the set-up, once communication has started. A rehearsed rank goes through it too."""
+    world = world_of(config, rank, size, chip)
+    if world.partitioned:
+        from mindllm.parallel.partitioner import configure_partitioner
+
+        configure_partitioner(config, world)
+    return world
+
+
+def _check_request(config: Config, size: int, on_ascend: bool) -> None:
+    parallel = config.parallel
+    if not on_ascend and parallel.mp * parallel.pp > 1:
+        raise UserError(
+            "parallel: a CPU trains data-parallel only. Add parallel.mp=1 parallel.pp=1 "
+            f"parallel.dp={size} to train here, or prove this layout with `mindllm rehearse`"
+        )
+    if not on_ascend and config.train.precision == "bf16":
+        raise UserError("train.precision: MindSpore has no bf16 kernels for CPU; choose fp16 or fp32")
+    if parallel.cards != size:
+        replicas, remainder = divmod(size, parallel.mp * parallel.pp)
+        other = "" if remainder else f", or set parallel.dp={replicas}"
+        raise UserError(
+            f"parallel: dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} needs {parallel.cards} workers, but "
+            f"this job has {size}. Start it with `mindllm launch --workers {parallel.cards}`{other}"
+        )
+
+
+def _start_card(config: Config, size: int) -> Chip:
+    import mindspore as ms
+
+    from mindllm._mindspore import soc_name
+
+    settings = config.ascend
+    if settings.device_id is not None and size > 1:
+        _log.warning("ascend.device_id has no effect under msrun, which assigns the cards")
+    try:
+        ms.set_device("Ascend", settings.device_id if size == 1 else None)
+    except (RuntimeError, ValueError) as error:
+        raise RunError(
+            f"MindSpore cannot use the NPU: {str(error).strip().splitlines()[0]}\n"
+            "Source CANN's set_env.sh and run `mindllm doctor`; to train on the CPU instead, set device=cpu"
+        ) from error
+    chip = chip_of_soc(soc_name())
+    if chip is None:
+        chip = find_chip(config.chip)
+        _log.warning("this card, %s, is new to mindllm; taking it for a %s, as `chip` says", soc_name(), chip.name)
+    if chip.first_generation and config.train.precision == "bf16":
+        raise UserError(f"train.precision: this card is a {chip.name}, which has no bf16; choose fp16 or fp32")
+
+    pool = f"{settings.max_memory_gb or chip.pool_gb:g}GB"
+    ms.runtime.set_memory(max_size=pool)
+    ms.set_context(jit_config={"jit_level": settings.jit_level})
+    ms.device_context.ascend.op_precision.precision_mode("must_keep_origin_dtype")
+    if settings.operator_timeout:
+        ms.device_context.ascend.op_debug.execute_timeout(settings.operator_timeout)
+    if settings.save_graphs:
+        os.environ.setdefault("MS_DEV_SAVE_GRAPHS", "1")
+        os.environ.setdefault("MS_DEV_SAVE_GRAPHS_PATH", str(Path(config.output_dir, "graphs")))
+    if settings.deterministic:
+        ms.set_deterministic(True)  # it has no effect on collectives once communication has started
+    ms.runtime.set_cpu_affinity(True)
+
+    environment = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("HCCL_")]
+    applied = [
+        f"memory pool {pool}",
+        f"jit level {settings.jit_level}",
+        "precision mode must_keep_origin_dtype",
+        f"operator timeout {settings.operator_timeout or 'default'}",
+        f"deterministic {settings.deterministic}",
+    ]
+    _log.info("Ascend %s: %s", chip.name, ", ".join(applied + environment))
+    return chip

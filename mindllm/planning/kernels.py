@@ -1,0 +1,57 @@
+"""The one place that chooses between each fused Ascend kernel and its plain composition."""
+
+from dataclasses import dataclass
+
+from mindllm.config.schema import Config
+from mindllm.families.architecture import Architecture
+from mindllm.planning.chips import Chip
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Which fused kernels a graph uses, and why any that was wanted is not."""
+
+    flash_attention: bool = False
+    rms_norm: bool = False
+    rope: bool = False
+    swiglu: bool = False
+    adamw: bool = False
+    notices: tuple[str, ...] = ()
+
+
+def choose_kernels(config: Config, arch: Architecture, chip: Chip | None) -> Kernels:
+    """`chip` is None on CPU, which has none of the kernels."""
+    if chip is None:
+        return Kernels()
+    heads = arch.heads // config.parallel.mp
+    # For each kernel that the model could use: its documented limits, and whether the run is within each.
+    limits: dict[str, dict[str, bool]] = {
+        "flash_attention": {
+            "fp16 or bf16": config.train.precision != "fp32",
+            "a head size that is a multiple of 16, up to 512": arch.head_size % 16 == 0 and arch.head_size <= 512,
+            "at most 256 heads a card": heads <= 256,
+            "at most 2,048 rows a micro-batch": config.micro_batch <= 2048,
+            "at most 524,288 tokens a row": config.data.seq_length <= 512 * 1024,
+            "model.dropout 0, as the kernel cannot take our masks": arch.dropout == 0,
+        },
+        "adamw": {},
+    }
+    if arch.norm == "rms":
+        limits["rms_norm"] = {}
+    if arch.position_scheme == "rope":
+        limits["rope"] = {
+            "a head size below 896": arch.head_size < 896,
+            "under 1,000 rows a micro-batch and heads a card": max(config.micro_batch, heads) < 1000,
+        }
+    if arch.activation == "swiglu":
+        limits["swiglu"] = {}
+
+    chosen, notices = {}, []
+    for kernel, conditions in limits.items():
+        conditions = {"a 910B": not chip.first_generation, **conditions}
+        unmet = [condition for condition, holds in conditions.items() if not holds]
+        wanted = getattr(config.ascend.fused, kernel)
+        chosen[kernel] = wanted and not unmet
+        if wanted and unmet:
+            notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
+    return Kernels(**chosen, notices=tuple(notices))

@@ -1,0 +1,73 @@
+"""Arithmetic checks of a layout, made before anything is compiled."""
+
+from collections.abc import Iterable, Iterator
+
+from mindllm.config.schema import Config
+from mindllm.families.architecture import Architecture
+from mindllm.families.axes import mesh_axes, parts
+from mindllm.planning.chips import CHIPS
+
+Mistake = tuple[str, str]  # the key to change, and what is wrong
+
+
+def check_layout(config: Config, arch: Architecture) -> list[Mistake]:
+    """Everything that makes this model impossible to run with these settings, each with the valid choices."""
+    return [*_model(config, arch), *_stages(config, arch), *_batch(config), *_device(config)]
+
+
+def _model(config: Config, arch: Architecture) -> Iterator[Mistake]:
+    parallel, length = config.parallel, config.data.seq_length
+    widths = {"heads": arch.heads, "kv_heads": arch.kv_heads, "mlp": arch.ffn}
+    labels = {"heads": "heads", "kv_heads": "key and value heads", "mlp": "feed-forward units"}
+    for axis, width in widths.items():
+        if width % parts(axis, parallel):
+            choices = _listed(mp for mp in _divisors(arch.heads) if all(w % mp == 0 for w in widths.values()))
+            yield "parallel.mp", f"{parallel.mp} does not divide the model's {width} {labels[axis]}; choose {choices}"
+            break
+    if "mp" in mesh_axes("stream", parallel) and length % parallel.mp:
+        remedy = f"make data.seq_length a multiple of {parallel.mp}, or set parallel.sequence to false"
+        yield "parallel.sequence", f"rows of {length} tokens cannot be split {parallel.mp} ways; {remedy}"
+    if arch.position_scheme == "learned" and length > arch.positions:
+        yield "data.seq_length", f"the model has {arch.positions} learned positions; choose at most that many"
+
+
+def _stages(config: Config, arch: Architecture) -> Iterator[Mistake]:
+    parallel = config.parallel
+    if parallel.pp > arch.layers:
+        yield "parallel.pp", f"{parallel.pp} stages need as many layers; choose from 1 to {arch.layers}"
+    counts = parallel.stage_layers
+    if counts and (len(counts) != parallel.pp or sum(counts) != arch.layers):
+        yield "parallel.stage_layers", f"give {parallel.pp} counts, one a stage, that add up to {arch.layers} layers"
+    if parallel.shard_accumulators and not parallel.shard_optimizer:
+        yield "parallel.shard_accumulators", "it needs parallel.shard_optimizer: true"
+
+
+def _batch(config: Config) -> Iterator[Mistake]:
+    rows, dp, pp = config.train.global_batch, config.parallel.dp, config.parallel.pp
+    if rows % dp:
+        remedy = f"make it a multiple of {dp}, or choose parallel.dp from {_listed(_divisors(rows))}"
+        yield "train.global_batch", f"{rows} rows cannot be shared by {dp} data-parallel ranks; {remedy}"
+    elif rows // dp % config.micro_batch:
+        choices = _listed(_divisors(rows // dp))
+        yield "train.micro_batch", f"{config.micro_batch} does not divide a rank's {rows // dp} rows; choose {choices}"
+    elif config.accumulation < pp:
+        remedy = f"raise it to at least {dp * pp * config.micro_batch}, or lower train.micro_batch"
+        yield "train.global_batch", f"{pp} stages need {pp} micro-batches, not {config.accumulation}; {remedy}"
+
+
+def _device(config: Config) -> Iterator[Mistake]:
+    if config.chip not in CHIPS:
+        yield "chip", f"unknown chip {config.chip!r}; choose {_listed(CHIPS)}"
+    elif config.train.precision == "bf16" and CHIPS[config.chip].first_generation:
+        yield "train.precision", f"the {config.chip} has no bf16; choose fp16 or fp32"
+    if config.train.mode == "pynative" and config.parallel.cards > 1:
+        yield "train.mode", "pynative runs on one device; choose graph, or set dp, mp and pp to 1"
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _listed(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,95 @@
+"""The two sources of a step's summed gradients. Each returns the loss and the scaled gradients in fp32."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, ParameterTuple, Tensor, mint, ops
+
+from mindllm._mindspore import empty_parameter
+from mindllm.model.builder import Builder
+from mindllm.model.decoder import Decoder, over_micro_batches
+from mindllm.model.layers import Layer
+from mindllm.training.exchange import ACCUMULATOR
+
+Gradients = tuple[Tensor, ...]
+
+
+def _accumulators(weights: ParameterTuple, count: int) -> ParameterTuple:
+    wanted = weights if count > 1 else ()
+    return ParameterTuple(empty_parameter(f"{ACCUMULATOR}.{w.name}", w.shape, ms.float32, follows=w) for w in wanted)
+
+
+def _widen(gradient: Tensor) -> Tensor:
+    return ops.cast(gradient, ms.float32)
+
+
+class PartitionedGradients(Layer):
+    """The partitioner sums over micro-batches, ranks and stages."""
+
+    def __init__(self, build: Builder, weights: ParameterTuple) -> None:
+        super().__init__()
+        self.network = over_micro_batches(build, build.config.accumulation)
+        self.network.set_grad()
+        self.weights = weights
+        self.accumulators = _accumulators(weights, build.config.accumulation)
+        self.reduced_apart = build.parallel.shard_optimizer
+        self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
+
+    def drain(self, accumulator: Parameter, gradient: Tensor) -> Tensor:
+        # Without a sharded optimizer, `gradient` only says when the accumulator is ready. With sharded accumulators
+        # it is the accumulator itself, so the sum is copied before the accumulator is cleared.
+        summed = (gradient if self.reduced_apart else ops.depend(accumulator, gradient)) * 1.0
+        accumulator = ops.depend(accumulator, summed)
+        return ops.depend(summed, ops.assign(accumulator, mint.zeros_like(accumulator)))
+
+    def construct(self, scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Gradients]:
+        loss = self.network(*inputs)
+        gradients = self.grad(self.network, self.weights)(*inputs, ops.ones_like(loss) * scale)
+        if self.accumulators:
+            return loss, self.each(self.drain, self.accumulators, gradients)
+        return loss, self.each(_widen, gradients)
+
+
+class SummedGradients(Layer):
+    """One device loops over its micro-batches. Several CPU workers then share one all-reduce."""
+
+    def __init__(self, build: Builder, weights: ParameterTuple, workers: int) -> None:
+        super().__init__()
+        self.network = Decoder(build)
+        self.network.set_grad()
+        self.weights = weights
+        self.count, self.rows = build.config.accumulation, build.rows
+        self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
+        self.all_reduce = ops.AllReduce() if workers > 1 else None
+        ends = np.cumsum([weight.size for weight in weights]).tolist()
+        self.spans = tuple(zip([0, *ends], ends, strict=False))
+        self.first, self.no_loss = Tensor(np.array(0, np.int32)), Tensor(np.array(0, np.float32))
+
+    def micro_batch(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
+        loss = self.network(*inputs)
+        return loss, self.each(_widen, self.grad(self.network, self.weights)(*inputs, scale))
+
+    def rows_of(self, index: Tensor, column: Tensor) -> Tensor:
+        return ops.gather(ops.reshape(column, (self.count, self.rows, *column.shape[1:])), index, 0)
+
+    def accumulate(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
+        total, sums = self.no_loss, self.each(_zeros, self.weights)
+        index = self.first
+        while index < self.count:  # a loop in the graph, so that compiling does not grow with the count
+            loss, gradients = self.micro_batch(scale, self.each(ops.partial(self.rows_of, index), inputs))
+            total, sums = total + loss, self.each(ops.add, sums, gradients)
+            index = index + 1
+        return total, sums
+
+    def construct(self, scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Gradients]:
+        loss, gradients = self.accumulate(scale, inputs) if self.count > 1 else self.micro_batch(scale, inputs)
+        if self.all_reduce is not None:
+            flat = self.all_reduce(ops.concat([ops.reshape(gradient, (-1,)) for gradient in gradients]))
+            spans = self.spans
+            gradients = tuple(
+                ops.reshape(flat[spans[i][0] : spans[i][1]], gradients[i].shape) for i in range(len(spans))
+            )
+        return loss, gradients
+
+
+def _zeros(weight: Tensor) -> Tensor:
+    return ops.zeros_like(ops.cast(weight, ms.float32))

@@ -1,0 +1,73 @@
+"""AdamW on fp32 masters."""
+
+import mindspore as ms
+from mindspore import Parameter, ParameterTuple, Tensor, ops
+
+from mindllm import _mindspore
+from mindllm.families.tensors import FIRST_MOMENT, SECOND_MOMENT
+from mindllm.model.builder import Builder
+from mindllm.model.layers import Layer
+from mindllm.training.exchange import MASTER
+
+
+def control(name: str, shape: tuple[int, ...] = (), dtype: ms.Type = ms.float32) -> Parameter:
+    """A value that the host sets before each step."""
+    parameter = _mindspore.empty_parameter(f"control.{name}", shape, dtype)
+    parameter.requires_grad = False
+    return parameter
+
+
+class AdamW(Layer):
+    def __init__(self, build: Builder, weights: ParameterTuple) -> None:
+        super().__init__()
+        settings = build.config.optimizer
+
+        def state(kind: str) -> ParameterTuple:
+            return ParameterTuple(
+                _mindspore.empty_parameter(f"{kind}.{w.name}", w.shape, ms.float32, follows=w) for w in weights
+            )
+
+        self.weights, self.has_masters = weights, build.dtype != ms.float32
+        self.masters = state(MASTER) if self.has_masters else weights
+        self.firsts, self.seconds = state(FIRST_MOMENT), state(SECOND_MOMENT)
+        self.decays = tuple(settings.weight_decay if weight.ndim > 1 else 0.0 for weight in weights)
+        self.beta1, self.beta2 = settings.betas
+        self.eps = settings.eps
+        self.lr, self.updates = control("lr"), control("updates", (1,), ms.int64)
+        self.first_correction, self.second_correction = control("first_correction"), control("second_correction")
+        self.kernel = _mindspore.AdamW() if build.kernels.adamw else None
+        self.each = ops.HyperMap()
+
+    def plain(self, lr: Tensor, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float) -> None:
+        new_first = first * self.beta1 + gradient * (1 - self.beta1)
+        new_second = second * self.beta2 + ops.square(gradient) * (1 - self.beta2)
+        direction = new_first / (ops.sqrt(new_second / self.second_correction) + self.eps)
+        ops.assign(master, master * (1 - lr * decay) - direction * (lr / self.first_correction))
+        ops.assign(first, new_first)
+        ops.assign(second, new_second)
+
+    def update(
+        self,
+        lr: Tensor,
+        factor: Tensor,
+        weight: Tensor,
+        master: Tensor,
+        first: Tensor,
+        second: Tensor,
+        gradient: Tensor,
+        decay: float,
+    ) -> bool:
+        gradient = gradient * factor
+        if self.kernel is None:
+            self.plain(lr, master, first, second, gradient, decay)
+        else:  # the kernel counts the updates before this one, and ignores its fourth operand without AMSGrad
+            settings = (lr, self.beta1, self.beta2, decay, self.eps, False, False)
+            self.kernel(master, first, second, second, gradient, self.updates, *settings)
+        if self.has_masters:
+            ops.assign(weight, ops.cast(master, weight.dtype))
+        return True
+
+    def construct(self, gradients: tuple[Tensor, ...], factor: Tensor) -> tuple[bool, ...]:
+        """Applies `factor` times the gradients."""
+        update = ops.partial(self.update, self.lr if self.kernel is None else float(self.lr), factor)
+        return self.each(update, self.weights, self.masters, self.firsts, self.seconds, gradients, self.decays)

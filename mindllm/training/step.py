@@ -1,0 +1,90 @@
+"""One optimizer step, the same for every device: sum the gradients, check, clip and update."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import ParameterTuple, Tensor, ops
+
+from mindllm._mindspore import ClearFloatStatus, GetFloatStatus
+from mindllm.model.builder import Builder
+from mindllm.model.feed import Inputs
+from mindllm.model.layers import Layer
+from mindllm.parallel.world import World
+from mindllm.training.exchange import Exchange
+from mindllm.training.gradients import PartitionedGradients, SummedGradients
+from mindllm.training.optimizer import AdamW, control
+
+
+class Saturation(Layer):
+    """Whether any operator has overflowed since the last call, on chips where overflow leaves no infinity."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register = Tensor(np.zeros(8, np.int32))
+        self.read, self.clear = GetFloatStatus(), ClearFloatStatus()
+
+    def construct(self, after: Tensor) -> Tensor:
+        status = self.read(ops.depend(self.register, after))
+        status = ops.depend(status, self.clear(ops.depend(self.register, status)))
+        return ops.reduce_sum(ops.cast(ops.not_equal(status, 0), ms.float32))
+
+
+class Step(Layer):
+    """Loss, gradient norm and overflow cross the ranks in one all-reduce, so all ranks make the same decision."""
+
+    def __init__(self, build: Builder, exchange: Exchange, world: World) -> None:
+        super().__init__()
+        weights = ParameterTuple(build.parameters[shard.spec.name] for shard in exchange.trained)
+        if world.partitioned:
+            self.gradients = PartitionedGradients(build, weights)
+        else:
+            self.gradients = SummedGradients(build, weights, world.size)
+        self.optimizer = AdamW(build, weights)
+        self.clip_norm = build.config.optimizer.clip_norm
+        self.loss_scale, self.norm_limit = control("loss_scale"), control("norm_limit")
+        self.news = control("news", (3,))
+        self.norm_shares = Tensor(np.array([1 / exchange.replicas(shard) for shard in exchange.trained], np.float32))
+        self.loss_share = world.loss_share(build.parallel)
+        self.zero = Tensor(np.array(0, np.float32))
+        self.saturation = Saturation() if world.saturates else None
+        self.all_reduce = ops.AllReduce() if world.size > 1 else None
+        self.each = ops.HyperMap()
+
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        loss, gradients = self.gradients(self.loss_scale, *inputs)
+        squares = ops.stack(self.each(_sum_of_squares, gradients))
+        totals = (
+            loss * self.loss_share if self.loss_share else ops.depend(self.zero, loss),
+            ops.reduce_sum(squares * self.norm_shares),
+            self.zero if self.saturation is None else self.saturation(squares),
+        )
+        totals = ops.concat((ops.stack(totals), self.news))
+        if self.all_reduce is not None:
+            totals = self.all_reduce(totals)
+
+        norm = ops.sqrt(totals[1]) / self.loss_scale
+        factor = 1 / self.loss_scale
+        if self.clip_norm is not None:
+            factor = factor * self.clip_norm / ops.maximum(norm, self.clip_norm)
+        applied = ops.logical_and(norm <= self.norm_limit, totals[2] == 0)  # false for a norm that is not finite
+        if applied:
+            self.optimizer(gradients, factor)
+        return totals, squares, norm, applied
+
+
+class QueuedStep(Layer):
+    """A step that takes its batch from the card's data queue."""
+
+    def __init__(self, step: Step, blank: Inputs, dp: int, queue: str) -> None:
+        super().__init__()
+        # The partitioner wants the global shapes, although the queue holds only this rank's rows.
+        shapes = [(column.shape[0] * dp, *column.shape[1:]) for column in blank]
+        self.step = step
+        self.take = ops.GetNext([Tensor(column).dtype for column in blank], shapes, len(blank), queue)
+        self.add_flags(sink_mode=True)
+
+    def construct(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.step(*self.take())
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    return ops.reduce_sum(ops.square(gradient))
