@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn
+from mindspore import nn, ops
 
 from mindllm.errors import RunError
 
@@ -14,7 +14,10 @@ def assign(parameters: dict[str, ms.Parameter], values: Iterable[tuple[str, np.n
         parameter = parameters[name]
         if array.shape != parameter.shape:
             raise RunError(f"the compiler gave {name} the shape {parameter.shape} on this rank, not {array.shape}")
-        parameter.set_data(ms.Tensor(array, parameter.dtype), slice_shape=parameter.sliced)
+        if parameter.has_init:
+            parameter.set_data(ms.Tensor(array, parameter.dtype), slice_shape=parameter.sliced)
+        else:  # in place: a graph that has run keeps the old buffer, and would not see `set_data`
+            ops.assign(parameter, ms.Tensor(array, parameter.dtype))
 
 
 def read(parameter: ms.Parameter) -> np.ndarray:
