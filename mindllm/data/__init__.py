@@ -1,7 +1,31 @@
 """Files of text and tokens in, batches out."""
 
 from mindllm.data.batch import Batch
+from mindllm.data.chat import encode_prompt
+from mindllm.data.checks import check_data
 from mindllm.data.collation import collate
+from mindllm.data.loader import eval_batches, train_batches, train_dataset
+from mindllm.data.preparation import PreparedData, prepare
+from mindllm.data.preview import Preview, show
+from mindllm.data.report import Report
+from mindllm.data.rows import Rows
 from mindllm.data.synthetic import synthetic_batch
+from mindllm.data.vocabulary import open_tokenizer
 
-__all__ = ["Batch", "collate", "synthetic_batch"]
+__all__ = [
+    "Batch",
+    "PreparedData",
+    "Preview",
+    "Report",
+    "Rows",
+    "check_data",
+    "collate",
+    "encode_prompt",
+    "eval_batches",
+    "open_tokenizer",
+    "prepare",
+    "show",
+    "synthetic_batch",
+    "train_batches",
+    "train_dataset",
+]

@@ -57,3 +57,10 @@ EMPTY_ROW = Row(*np.zeros((3, 0), np.int32))
 def lengths_from_ends(is_end: np.ndarray) -> np.ndarray:
     """Sample lengths of a row whose samples' last tokens are marked. What follows the last mark is a sample too."""
     return np.diff(np.flatnonzero(is_end[:-1]), prepend=-1, append=len(is_end) - 1)
+
+
+def document_row(values: np.ndarray, end_id: int, eod_mask_loss: bool) -> Row:
+    """A row from a stretch of a token stream, one longer than the row, in which only end tokens mark documents."""
+    tokens, labels = values[:-1], values[1:]
+    is_end = tokens == end_id
+    return Row(tokens, np.where(is_end, IGNORE, labels) if eod_mask_loss else labels, lengths_from_ends(is_end))

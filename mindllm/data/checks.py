@@ -1,0 +1,72 @@
+"""Quick looks at the data, which need neither MindSpore nor a tokenizer."""
+
+import itertools
+from contextlib import closing
+from pathlib import Path
+
+from mindllm.config.data import DataConfig
+from mindllm.config.schema import Config
+from mindllm.data import foreign, megatron, prepared
+from mindllm.data.encoding import refuse
+from mindllm.data.examples import interpret
+from mindllm.data.files import Located, MissingSource, locate
+from mindllm.data.records import BadRecord, read_records
+from mindllm.errors import UserError
+
+_FILES = 16
+_RECORDS = 100
+
+
+def check_data(config: Config) -> list[str]:
+    """Look at the start of each source. Raises UserError, and returns what could not be looked at."""
+    data, notes = config.data, []
+    if config.tokenizer.path and not Path(config.tokenizer.path).expanduser().exists():
+        notes.append(f"the tokenizer {config.tokenizer.path} does not exist yet")
+    for number, source in enumerate(data.train + data.eval):
+        try:
+            located = locate(source, data)
+        except MissingSource:
+            notes.append(f"{source.path} does not exist yet")
+            continue
+        check_split(located, data, is_split=number < len(data.train) and bool(data.split or data.held_out))
+        for file in located.files[:_FILES]:
+            _check_file(file, located, data)
+        if len(located.files) > _FILES:
+            notes.append(f"the last {len(located.files) - _FILES} files of {source.path}")
+    return notes
+
+
+def check_split(source: Located, data: DataConfig, *, is_split: bool) -> None:
+    if is_split and source.kind == "prepared":
+        raise UserError(f"{source.path} is already prepared, so nothing can be held out of it. Use data.eval.")
+    if is_split and data.split and source.kind == "raw":
+        raise UserError(f"data.split divides tokenized files, and {source.path} is raw. Use data.held_out.")
+
+
+def check_prepared(folder: Path, data: DataConfig) -> prepared.Manifest:
+    manifest = prepared.read_manifest(folder)
+    prepared.shards(folder, manifest)
+    for key in ("seq_length", "packing", "eod_mask_loss"):
+        if (stored := manifest["settings"][key]) != getattr(data, key):
+            raise UserError(
+                f"{folder} was prepared with data.{key}: {str(stored).lower()}. Set that, or prepare again."
+            )
+    return manifest
+
+
+def _check_file(file: Path, source: Located, data: DataConfig) -> None:
+    if source.kind == "prepared":
+        check_prepared(file, data)
+    elif source.kind == "mindrecord":
+        foreign.check_header(file, data.seq_length)
+    elif source.kind == "megatron":
+        if (indexed := megatron.IndexedFile(file)).holds_sft_rows(source.format):
+            indexed.check_sft_rows(data.seq_length)
+    else:
+        with closing(read_records(file, source.format, data.encoding)) as records:
+            for record in itertools.islice(records, _RECORDS):
+                try:
+                    interpret(record.value, source.format)
+                except BadRecord as error:
+                    if not data.skip_bad_records:
+                        raise refuse(record, file, error) from None

@@ -1,0 +1,174 @@
+"""Raw files to samples, on all cores."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from mindllm.config.data import DataConfig, Format
+from mindllm.data import chid
+from mindllm.data.chat import ChatFormat, chat_format
+from mindllm.data.examples import Cloze, Turn, interpret
+from mindllm.data.files import Located
+from mindllm.data.packing import pieces
+from mindllm.data.records import BadRecord, Record, read_records
+from mindllm.data.report import Report
+from mindllm.data.row import IGNORE, Origin, Sample
+from mindllm.errors import UserError
+from mindllm.tokenizers import Tokenizer
+
+Part = Literal["all", "train", "held_out"]
+
+CHUNK_BYTES = 1 << 18
+CHUNK_RECORDS = 2048
+PARALLEL_BYTES = 1 << 21  # Less than this is done before a worker would have started.
+_IDLE_SECONDS = 60  # after which the workers of a killed process end themselves
+
+
+class Chunk(NamedTuple):
+    file: int
+    path: Path
+    format: Format
+    records: list[Record]
+
+
+def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Callable[[int], None]) -> Iterator[Chunk]:
+    """The records of one part of some sources, in order. The held-out ones are spread evenly over each source."""
+    size = 0
+
+    def count_bytes(more: int) -> None:
+        nonlocal size
+        size += more
+        advance(more)
+
+    files = itertools.count()
+    for source in sources:
+        seen = 0
+        for path, file in zip(source.files, files, strict=False):
+            records = []
+            for record in read_records(path, source.format, data.encoding, count_bytes):
+                seen += 1
+                held_out = math.floor(seen * data.held_out + 1e-9) > math.floor((seen - 1) * data.held_out + 1e-9)
+                if part == "all" or held_out == (part == "held_out"):
+                    records.append(record)
+                if size >= CHUNK_BYTES or len(records) >= CHUNK_RECORDS:
+                    yield Chunk(file, path, source.format, records)
+                    records, size = [], 0
+            yield Chunk(file, path, source.format, records)
+
+
+def refuse(record: Record, path: Path, error: BadRecord) -> UserError:
+    return UserError(f"{record.place(path)}: {error}. Mend the record, or set data.skip_bad_records: true.")
+
+
+class Encoder:
+    """Turns records into samples that fit a row and have something to learn."""
+
+    def __init__(self, tokenizer: Tokenizer, data: DataConfig, vocab: int) -> None:
+        self.tokenizer, self.data, self.vocab = tokenizer, data, vocab
+
+    def __call__(self, chunk: Chunk) -> tuple[list[Sample], Report]:
+        samples, report = [], Report()
+        for record in chunk.records:
+            place = record.place(chunk.path)
+            try:
+                encoded = self._encode(record, chunk, report, place)
+            except BadRecord as error:
+                if not self.data.skip_bad_records:
+                    raise refuse(record, chunk.path, error) from None
+                report.drop("a broken record", f"{place}: {error}")
+                continue
+            if self.vocab < self.tokenizer.vocab_size:
+                self._check_ids(encoded, place)
+            samples += encoded
+        return samples, report
+
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return chat_format(self.data, self.tokenizer)
+
+    def _encode(self, record: Record, chunk: Chunk, report: Report, place: str) -> list[Sample]:
+        example, origin = interpret(record.value, chunk.format), Origin(chunk.file, record.number)
+        if isinstance(example, str):
+            ids = self.tokenizer.encode(example) if example.strip() else []
+            if not ids:
+                report.drop("no text", place)
+                return []
+            ids.append(self.tokenizer.end_id)
+            return list(pieces(Sample.of(ids, ids, origin), self.data.seq_length))
+        if isinstance(example, Cloze):
+            lay_out = chid.zero_shot_samples if chunk.format == "chid_zero_shot" else chid.fine_tuning_samples
+            samples = list(lay_out(example, chunk.path, self.tokenizer, origin))
+            if not samples:
+                report.drop("no blank to fill", place)
+        else:
+            samples = self._conversation(example, origin, report, place)
+        return [fitted for sample in samples if (fitted := self._fit(sample, report, place))]
+
+    def _conversation(self, turns: list[Turn], origin: Origin, report: Report, place: str) -> list[Sample]:
+        turns = [turn if turn.text.strip() else turn._replace(trained=False) for turn in turns]
+        replies = [i for i, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+        if not replies:
+            report.drop("no reply", place)
+            return []
+        if replies[-1] + 1 < len(turns):
+            report.cut("turns after the last reply", place)
+        tokens, labels = self._chat.encode(turns[: replies[-1] + 1])
+        return [Sample.of(tokens, [IGNORE, *labels[1:]], origin)]
+
+    def _fit(self, sample: Sample, report: Report, place: str) -> Sample | None:
+        length = self.data.seq_length
+        if (sample.labels[1 : length + 1] == IGNORE).all():
+            report.drop("the prompt alone fills data.seq_length", place)
+            return None
+        if (sample.labels[length + 1 :] != IGNORE).any():
+            report.cut("longer than data.seq_length", place)
+        return Sample(sample.tokens[:length], sample.labels[: length + 1], sample.origin)
+
+    def _check_ids(self, samples: list[Sample], place: str) -> None:
+        largest = max((max(sample.tokens.max(), sample.labels.max()) for sample in samples), default=0)
+        if largest >= self.vocab:
+            raise UserError(
+                f"{place}: token id {largest} is outside the model's vocabulary of {self.vocab}. "
+                f"Use the model's own tokenizer, or set model.vocab to {self.tokenizer.vocab_size}."
+            )
+
+
+def encode(work: Iterable[Chunk], encoder: Encoder, report: Report, *, size: int) -> Iterator[Sample]:
+    """The samples of `size` bytes' worth of chunks, in order. What is dropped or cut is added to `report`."""
+    for samples, losses in map(encoder, work) if size < PARALLEL_BYTES else _in_workers(encoder, work):
+        report.add(losses)
+        yield from samples
+
+
+def _in_workers(encoder: Encoder, work: Iterable[Chunk]) -> Iterator[tuple[list[Sample], Report]]:
+    # loky starts fresh interpreters: a fork would inherit MindSpore's threads, and a spawn would rerun the script.
+    import loky
+
+    workers = loky.cpu_count()
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(encoder,), timeout=_IDLE_SECONDS)
+    pending: deque[Any] = deque()
+    try:
+        for chunk in work:
+            pending.append(pool.submit(_encode_in_worker, chunk))
+            if len(pending) > 4 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(kill_workers=bool(pending))
+
+
+_worker_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+
+
+def _encode_in_worker(chunk: Chunk) -> tuple[list[Sample], Report]:
+    return _worker_encoder(chunk)

@@ -1,0 +1,108 @@
+"""From the path of a source to its files."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mindllm.config.data import DataConfig, Format, Source
+from mindllm.errors import UserError
+
+Kind = Literal["raw", "prepared", "mindrecord", "megatron"]
+
+MANIFEST = "prepared.json"
+RECORD_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
+_KIND_OF_FORMAT: dict[Format, Kind] = {"mindrecord": "mindrecord", "megatron": "megatron", "megatron_sft": "megatron"}
+
+
+class MissingSource(UserError):
+    """Nothing is at the path of a source."""
+
+
+class Located(NamedTuple):
+    """A source, with its files. A Megatron pair is listed as its `.idx`, and a prepared folder as itself."""
+
+    path: str
+    format: Format
+    kind: Kind
+    files: Sequence[Path]
+
+
+def locate(source: Source, data: DataConfig) -> Located:
+    format_ = source.format or data.format
+    path = Path(source.path).expanduser()
+    if (path / MANIFEST).is_file():
+        return Located(source.path, format_, "prepared", [path])
+    if path.is_file():
+        named = [path]
+    elif path.is_dir():
+        named = _walk(path, format_)
+    else:
+        named = [Path(f"{path}{ending}") for ending in (".idx", ".bin") if Path(f"{path}{ending}").is_file()]
+        named = named or _expand(str(path), format_)
+    if not named:
+        raise MissingSource(f"No data is at {source.path}. Check the path; a relative one starts at {Path.cwd()}.")
+
+    kinds = {_kind(file, format_): file for file in named}
+    if len(kinds) > 1:
+        raise UserError(
+            f"{source.path} mixes kinds of data, such as {' and '.join(map(str, kinds.values()))}. "
+            "Name each kind as a source of its own, with a glob."
+        )
+    (kind,) = kinds
+    if kind == "megatron":
+        named = [file.with_suffix(".idx") for file in named]
+    return Located(source.path, format_, kind, sorted(set(named), key=_natural_order))
+
+
+def suffix(path: Path) -> str:
+    """The ending that says what a file holds, whether or not it is compressed."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def stamp(files: Sequence[Path]) -> str:
+    """Changes when any of the files does, without reading them."""
+    states = [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(states).encode()).hexdigest()[:16]
+
+
+def _walk(folder: Path, format_: Format) -> list[Path]:
+    files = [Path(name) for name in glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)]
+    if any(file.name == MANIFEST for file in files):
+        inner = next(file.parent for file in files if file.name == MANIFEST)
+        raise UserError(f"{folder} contains prepared data. Name the prepared folder itself, such as {inner}.")
+    suffixes = _DOCUMENT_SUFFIXES if format_ == "document" else RECORD_SUFFIXES
+    files = [file for file in files if file.is_file() and not _is_companion(file)]
+    found = [file for file in files if _kind(file, "auto") != "raw" or suffix(file) in suffixes]
+    found = [file for file in found if _kind(file, "auto") == _KIND_OF_FORMAT.get(format_, "raw") or format_ == "auto"]
+    if files and not found:
+        raise UserError(f"{folder} holds no {', '.join(suffixes)}, MindRecord or Megatron file. Use a glob for others.")
+    return found
+
+
+def _expand(pattern: str, format_: Format) -> list[Path]:
+    matches = map(Path, glob.glob(pattern, recursive=True))
+    files = [file for match in matches for file in (_walk(match, format_) if match.is_dir() else [match])]
+    return [file for file in files if not _is_companion(file)]
+
+
+def _is_companion(file: Path) -> bool:
+    """A MindRecord index, or the answers of a ChID file."""
+    return file.suffix == ".db" or (file.stem.endswith("_answer") and any(file.parent.glob(f"{file.stem[:-7]}.*")))
+
+
+def _kind(file: Path, format_: Format) -> Kind:
+    if format_ in _KIND_OF_FORMAT:
+        return _KIND_OF_FORMAT[format_]
+    if suffix(file) in RECORD_SUFFIXES:
+        return "raw"
+    if file.suffix in (".idx", ".bin"):
+        return "megatron"
+    return "mindrecord" if ".mindrecord" in file.name or Path(f"{file}.db").exists() else "raw"
+
+
+def _natural_order(file: Path) -> list[str | int]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", str(file)))]

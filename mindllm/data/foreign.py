@@ -1,0 +1,86 @@
+"""The MindRecord files of CPM and of MindFormers, read in place."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from mindllm.config.data import DataConfig
+from mindllm.data import mindrecord
+from mindllm.data.row import IGNORE, Origin, Row, document_row
+from mindllm.errors import UserError
+
+_CPM = ("input_ids", "labels", "loss_mask", "size")
+_CPM_TASK = ("sid", "cid", "truth")
+
+
+def check_header(path: Path, seq_length: int) -> tuple[list[str], int]:
+    """The columns to read, and the number of records."""
+    header = mindrecord.read_header(path)
+    if "input_ids" not in header.columns:
+        raise UserError(
+            f"{path} has the columns {', '.join(header.columns)}, and no input_ids. "
+            "If mindllm prepared it, name its folder."
+        )
+    is_cpm = header.columns.keys() >= set(_CPM)
+    known = (*_CPM, *_CPM_TASK) if is_cpm else ("input_ids", "labels")
+    if not is_cpm and (others := header.columns.keys() & {"loss_mask", "actual_seq_len"}):
+        raise UserError(
+            f"{path} has a column {others.pop()} in neither CPM's nor MindFormers' layout, so it is not read."
+        )
+    if "input_ids" in header.first_lengths:
+        _check_length(path, 1, header.first_lengths["input_ids"], seq_length, is_cpm)
+    return [name for name in known if name in header.columns], header.rows
+
+
+def _check_length(path: Path, record: int, length: int, seq_length: int, is_cpm: bool) -> None:
+    # CPM pads each file to its own longest row, so its files differ in width.
+    if length > seq_length if is_cpm else length != seq_length + 1:
+        needs = f"at least {length}" if is_cpm else f"{length - 1}, as these rows carry one token more"
+        raise UserError(
+            f"{path}, record {record} has {length} tokens, and data.seq_length is {seq_length}. Set it to {needs}."
+        )
+
+
+class ForeignRows:
+    def __init__(self, path: Path, records: range, data: DataConfig, end_id: int, pad_id: int) -> None:
+        self.reader = mindrecord.Reader(path, check_header(path, data.seq_length)[0])
+        self.records, self.data, self.end_id, self.pad_id = records, data, end_id, pad_id
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Row:
+        number, path = self.records[index] + 1, self.reader.path
+        values = (column.ravel() for column in self.reader[number - 1])
+        record = dict(zip(self.reader.columns, values, strict=True))
+        is_cpm, length = "size" in record, len(record["input_ids"])
+        _check_length(path, number, length, self.data.seq_length, is_cpm)
+        if any(len(record[name]) != length for name in ("labels", "loss_mask") if name in record):
+            raise UserError(f"{path}, record {number}: its columns differ in length.")
+        if is_cpm and not 0 < record["size"][0] <= length:
+            raise UserError(
+                f"{path}, record {number}: its size of {record['size'][0]} does not fit its {length} tokens."
+            )
+        row = _cpm_row(record) if is_cpm else self._mindformers_row(record)
+        task = (int(record[name][0]) if name in record else -1 for name in _CPM_TASK)
+        return row._replace(origins=[Origin(0, number, *task)] * len(row.lengths))
+
+    def _mindformers_row(self, record: Mapping[str, np.ndarray]) -> Row:
+        """These rows do not record their length. Only a run of pad ids at the very end is taken for padding."""
+        ids = record["input_ids"]
+        size = np.flatnonzero(ids != self.pad_id).max(initial=0) + 1
+        if "labels" in record:
+            labels = record["labels"][1:]
+            size = min(max(size, np.flatnonzero(labels != IGNORE).max(initial=-1) + 2), len(labels))
+            return Row(ids[:size], labels[:size], np.array([size]))
+        if self.pad_id == self.end_id:
+            size += 1  # The first of the run ends the document.
+        padded = np.append(ids[:size], IGNORE)[: len(ids)]
+        return document_row(padded, self.end_id, self.data.eod_mask_loss)
+
+
+def _cpm_row(record: Mapping[str, np.ndarray]) -> Row:
+    size = int(record["size"][0])
+    labels = np.where(record["loss_mask"] != 0, record["labels"], IGNORE)
+    return Row(record["input_ids"][:size], labels[:size], np.array([size]))

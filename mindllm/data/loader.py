@@ -1,0 +1,79 @@
+"""Rows to a stream of batches, through MindSpore's dataset engine."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mindllm.config.data import DataConfig
+from mindllm.config.schema import Config
+from mindllm.data.batch import Batch
+from mindllm.data.collation import collate, loss_divisor
+from mindllm.data.row import EMPTY_ROW, Row
+from mindllm.data.rows import Rows
+
+_ENDLESS = 2**31 - 1
+_PLANNED_ROWS = 4096  # The order is worked out this far ahead.
+_PREFETCHED_BATCHES = 2
+
+
+def step_rows(rows: Rows, config: Config, first_step: int, steps: int = 1) -> np.ndarray:
+    """The indices of the global batches from `first_step`, counted from 0, as [steps, global_batch]."""
+    size = config.train.global_batch
+    places = np.arange(first_step * size, (first_step + steps) * size)
+    return rows.order(places, config.seed if config.data.shuffle else None).reshape(steps, size)
+
+
+def train_dataset(rows: Rows, config: Config, *, first_step: int, dp_rank: int) -> Any:
+    """An endless `mindspore.dataset` of one rank's batches. Its columns are the fields of Batch that are in use."""
+    import mindspore.dataset as ds
+
+    ds.config.set_prefetch_size(_PREFETCHED_BATCHES)  # The default keeps dozens of masks in memory.
+    columns = list(Batch._fields if config.data.mask == "tril" else Batch._fields[:-1])
+    return ds.GeneratorDataset(_Steps(rows, config, first_step, dp_rank), columns, shuffle=False)
+
+
+def train_batches(rows: Rows, config: Config, *, first_step: int, dp_rank: int) -> Iterator[Batch]:
+    """One rank's share of every step from `first_step`, counted from 0."""
+    dataset = train_dataset(rows, config, first_step=first_step, dp_rank=dp_rank)
+    for columns in dataset.create_tuple_iterator(num_epochs=1, output_numpy=True):
+        yield Batch(*columns)
+
+
+def eval_batches(rows: Rows, config: Config, *, batch_rows: int, dp_rank: int) -> Iterator[Batch]:
+    """One rank's share of a single pass in order. Empty rows fill the last batch; the weights of the pass sum to 1.
+
+    Every token counts equally, whatever `data.loss_average` is, so that the loss is the log of the perplexity.
+    """
+    data = config.data.model_copy(update={"loss_average": "token"})
+    for start in range(0, len(rows), batch_rows):
+        mine = np.split(np.arange(start, start + batch_rows), config.parallel.dp)[dp_rank]
+        yield _batch([rows[i] if i < len(rows) else EMPTY_ROW for i in mine], rows, data, rows.targets)
+
+
+def _batch(chosen: list[Row], rows: Rows, data: DataConfig, divisor: int) -> Batch:
+    return collate(chosen, data, pad_id=rows.pad_id, divisor=divisor)
+
+
+class _Steps:
+    """The source of `train_dataset`. Every iteration starts at the first step, since MindSpore probes it for shapes."""
+
+    def __init__(self, rows: Rows, config: Config, first_step: int, dp_rank: int) -> None:
+        self.rows, self.config, self.first_step, self.dp_rank = rows, config, first_step, dp_rank
+
+    def __len__(self) -> int:
+        return _ENDLESS  # Without a length, MindSpore would count the steps.
+
+    def __deepcopy__(self, memo: object) -> "_Steps":
+        return self  # MindSpore copies a pipeline for each iterator; open files stay shared.
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
+        rows, config = self.rows, self.config
+        ahead = max(_PLANNED_ROWS // config.train.global_batch, 1)
+        for first in itertools.count(self.first_step, ahead):
+            for indices in step_rows(rows, config, first, ahead):
+                mine = indices.reshape(config.parallel.dp, -1)[self.dp_rank]
+                divisor = loss_divisor(rows.counts(indices), config.data)
+                batch = _batch([rows[i] for i in mine], rows, config.data, divisor)
+                yield tuple(column for column in batch if column is not None)

@@ -1,0 +1,159 @@
+"""Prepared folders: made once, whole or not at all, and checked before they are reused."""
+
+import hashlib
+import itertools
+import logging
+import os
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindllm import storage
+from mindllm.data import mindrecord
+from mindllm.data.files import MANIFEST
+from mindllm.data.report import Report
+from mindllm.data.row import Origin, Row
+from mindllm.data.rows import StoredRows
+from mindllm.errors import RunError, UserError
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+Manifest = dict[str, Any]
+
+_COLUMNS = {"tokens": "int32", "labels": "int32", "lengths": "int32", "origins": "int64"}
+_COUNTS = "counts.npy"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    manifest = storage.read_json(folder / MANIFEST)
+    if manifest.get("version") != VERSION:
+        raise UserError(
+            f"{folder} has format version {manifest.get('version')}, and this mindllm reads version {VERSION}. "
+            "Prepare the data again."
+        )
+    return manifest
+
+
+def make_once(folder: Path, is_current: Callable[[Manifest], bool], make: Callable[[Path], Manifest]) -> Manifest:
+    """The manifest of `folder`. Unless that is current, one process makes the folder anew while the others wait."""
+
+    def current() -> Manifest | None:
+        manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
+        return manifest if manifest and is_current(manifest) else None
+
+    if manifest := current():
+        return manifest
+    partial = folder.with_name(f".{folder.name}.partial")
+    with _lock(folder):
+        if manifest := current():
+            return manifest
+        try:
+            storage.remove(partial)
+            partial.mkdir()
+            manifest = {"version": VERSION} | make(partial)
+            for file in partial.iterdir():
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            storage.write_json(partial / MANIFEST, manifest)
+            (folder / MANIFEST).unlink(missing_ok=True)
+            storage.remove(folder)
+            partial.rename(folder)
+        except OSError as error:
+            raise RunError(f"Cannot write {folder}: {error.strerror or error}.") from error
+        finally:
+            storage.remove(partial)
+    return manifest
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """The kernel releases this lock when its holder dies, so nobody waits for a process that is gone."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        logger.info("Waiting for another process to prepare %s.", folder)
+        lock.acquire()
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder.parent}: {error.strerror}. Choose another output_dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Tally:
+    """Counts and hashes rows as they go by."""
+
+    def __init__(self, report: Report, seq_length: int) -> None:
+        self.report, self.seq_length = report, seq_length
+        self._counts, self._digest = array("i"), hashlib.sha256()
+
+    def add(self, row: Row) -> Row:
+        targets, samples = row.counts()
+        self._counts.extend((targets, samples))
+        self.report.rows += 1
+        self.report.positions += self.seq_length
+        self.report.tokens += len(row.tokens)
+        self.report.targets += targets
+        for values in (row.tokens, row.labels, row.lengths):
+            self._digest.update(values.astype("<i4").tobytes())
+        return row
+
+    def save(self, folder: Path, name: str) -> Manifest:
+        if not self.report.targets:
+            raise UserError("\n  ".join([f"{name} has nothing to learn from.", *self.report.losses()]))
+        np.save(folder / _COUNTS, np.frombuffer(self._counts, np.int32).reshape(-1, 2))
+        return {"fingerprint": self._digest.hexdigest()[:16], "report": self.report.as_json()}
+
+
+def write_rows(folder: Path, rows: Iterable[Row]) -> Manifest:
+    largest = 0
+
+    def record(row: Row) -> dict[str, np.ndarray]:
+        nonlocal largest
+        largest = max(largest, int(row.tokens.max()), int(row.labels.max()))
+        origins = np.fromiter(itertools.chain.from_iterable(row.origins), np.int64)
+        return dict(zip(_COLUMNS, (row.tokens, row.labels, row.lengths, origins), strict=True))
+
+    mindrecord.write(folder, _COLUMNS, map(record, rows))
+    return {"columns": _COLUMNS, "shard_rows": mindrecord.SHARD_ROWS, "largest_id": largest}
+
+
+def shards(folder: Path, manifest: Manifest) -> list[Path]:
+    """The MindRecord files of a prepared folder, each found whole."""
+    if "columns" not in manifest:
+        raise UserError(f"{folder} holds no rows of its own. Name the files that it was made from.")
+    paths = [mindrecord.shard_path(folder, n) for n in range(-(-manifest["report"]["rows"] // manifest["shard_rows"]))]
+    for path in paths:
+        mindrecord.read_header(path)
+    return paths
+
+
+def open_written(folder: Path, manifest: Manifest, pad_id: int) -> StoredRows:
+    readers = [mindrecord.Reader(path, list(_COLUMNS)) for path in shards(folder, manifest)]
+
+    def read(index: int) -> Row:
+        shard, index = divmod(index, manifest["shard_rows"])
+        tokens, labels, lengths, origins = readers[shard][index]
+        return Row(tokens, labels, lengths, list(map(Origin._make, origins.reshape(len(lengths), -1).tolist())))
+
+    return open_tallied(folder, manifest, read, manifest["files"], pad_id)
+
+
+def open_tallied(
+    folder: Path, manifest: Manifest, read: Callable[[int], Row], files: Sequence[str], pad_id: int
+) -> StoredRows:
+    try:
+        counts = np.load(folder / _COUNTS, mmap_mode="r").view(np.ndarray)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{folder / _COUNTS} is missing or damaged. Delete {folder} and prepare it again.") from error
+    return StoredRows(read, counts, Report.from_json(manifest["report"]), manifest["fingerprint"], files, pad_id)

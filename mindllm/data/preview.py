@@ -1,0 +1,84 @@
+"""Rows as a person wants to see them."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mindllm.config.schema import Config
+from mindllm.data.collation import collate, loss_divisor
+from mindllm.data.loader import step_rows
+from mindllm.data.row import IGNORE, Row
+from mindllm.data.rows import Rows
+from mindllm.tokenizers import Tokenizer
+
+OPEN, CLOSE = "⟦", "⟧"
+
+
+@dataclass(frozen=True)
+class Preview:
+    rows: list[dict[str, Any]]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"rows": self.rows}
+
+    def summary(self) -> str:
+        lines = [f"Trained tokens are in {OPEN}brackets{CLOSE}."]
+        for row in self.rows:
+            tokens, targets = sum(map(bool, row["segment_ids"])), sum(label != IGNORE for label in row["labels"])
+            lines.append(f"\nRow {row['row']}: {tokens} tokens, {targets} trained")
+            lines += [f"--- {sample['file']}, record {sample['record']}\n{sample['text']}" for sample in row["samples"]]
+        return "\n".join(lines)
+
+
+def show(
+    rows: Rows, config: Config, tokenizer: Tokenizer, *, count: int | None = None, step: int | None = None
+) -> Preview:
+    """The first `count` rows unshuffled, or the rows of `step`, counted from 1 as in the metrics."""
+    if step is None:
+        indices = rows.order(np.arange(min(count or 3, len(rows))), None)
+    else:
+        (indices,) = step_rows(rows, config, step - 1)
+    data = config.data.model_copy(update={"mask": "segments"})
+    divisor = loss_divisor(rows.counts(indices), data)
+    shown = []
+    for index in indices[:count].tolist():
+        row = rows[index]
+        batch = collate([row], data, pad_id=rows.pad_id, divisor=divisor)
+        columns = {name: column[0].tolist() for name, column in batch._asdict().items() if column is not None}
+        shown.append({"row": index, **columns, "samples": _samples(row, rows, tokenizer)})
+    return Preview(shown)
+
+
+def _samples(row: Row, rows: Rows, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    ends = row.lengths.cumsum()[:-1]
+    return [
+        {"file": rows.files[origin.file], "record": origin.record, "text": _marked(tokens, labels, tokenizer)}
+        for origin, tokens, labels in zip(
+            row.origins, np.split(row.tokens, ends), np.split(row.labels, ends), strict=True
+        )
+    ]
+
+
+def _marked(tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str:
+    """A target that is not the next token, such as the stop after a Baichuan reply, is shown before that token."""
+    marks: list[tuple[int, bool]] = []
+    for token, target in itertools.zip_longest(tokens.tolist(), [IGNORE, *labels.tolist()]):
+        if target != IGNORE:
+            marks.append((target, True))
+        if token not in (None, target):
+            marks.append((token, False))
+    spellings = {id_: spelling for spelling, id_ in tokenizer.special_ids.items()}
+    text, before = "", []
+    for (trained, special), run in itertools.groupby(marks, lambda mark: (mark[1], mark[0] in spellings)):
+        ids = [id_ for id_, _ in run]
+        part = "".join(spellings[id_] for id_ in ids) if special else _decode_after(before, ids, tokenizer)
+        text += f"{OPEN}{part}{CLOSE}" if trained else part
+        before = [] if special else ids
+    return text.replace(CLOSE + OPEN, "")
+
+
+def _decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
+    """Decoded alone, a run could lose its leading space or the first bytes of a character."""
+    return tokenizer.decode(before + ids)[len(tokenizer.decode(before).rstrip("\ufffd")) :]

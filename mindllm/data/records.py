@@ -1,0 +1,247 @@
+"""Streams of records from text, JSON, JSON Lines, CSV and Parquet files."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from mindllm.config.data import Format
+from mindllm.data.files import RECORD_SUFFIXES, suffix
+from mindllm.errors import UserError
+
+MAX_RECORD_CHARACTERS = 1 << 26
+_BLOCK = 1 << 16
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+class BadRecord(ValueError):
+    """One record is broken, and those after it can still be read."""
+
+
+class Record(NamedTuple):
+    unit: str  # what `number` counts: "line" or "record"
+    number: int
+    value: Any  # its fields, or the BadRecord that it is
+
+    def place(self, path: Path) -> str:
+        return f"{path}, {self.unit} {self.number}"
+
+
+def read_records(
+    path: Path, format_: Format, encoding: str, advance: Callable[[int], None] = lambda n: None
+) -> Iterator[Record]:
+    """The records of a file. `advance` is told how many more of its bytes have been read."""
+    try:
+        with path.open("rb") as file:
+            done = 0
+            for count, record in enumerate(_read(path, file, format_, encoding)):
+                yield record
+                if count % 64 == 0 and not file.closed:
+                    advance(max(file.tell() - done, 0))
+                    done = max(file.tell(), done)
+            advance(path.stat().st_size - done)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _read(path: Path, file: io.BufferedReader, format_: Format, encoding: str) -> Iterator[Record]:
+    ending = suffix(path)
+    if ending not in RECORD_SUFFIXES and format_ == "auto":
+        raise UserError(
+            f"The name of {path} does not say what it holds. End it in one of {', '.join(RECORD_SUFFIXES)}, "
+            "or set data.format."
+        )
+    binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    if ending == ".parquet":
+        yield from _parquet(path, binary)
+        return
+    text = io.TextIOWrapper(binary, _encoding(binary, encoding), errors="surrogateescape")
+    try:
+        if ending in (".csv", ".tsv"):
+            yield from _table(path, _lines(path, text))
+        elif ending in (".json", ".jsonl", ".ndjson") or format_ not in ("auto", "text", "document"):
+            yield from _json(path, text)
+        elif format_ == "document":
+            yield _document(path, text)
+        else:
+            lines = enumerate(_lines(path, text), 1)
+            yield from (Record("line", number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
+    except UnicodeError as error:
+        raise UserError(f"{path} is not valid {text.encoding} ({error}). Save it again as UTF-8.") from error
+    finally:
+        text.detach()
+
+
+def _encoding(binary: IO[bytes], other: str) -> str:
+    """What a byte-order mark names, else UTF-8. `other` applies only to files that are not UTF-8, so both can mix."""
+    head = binary.read(4)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+    if encoding is None and other != "utf-8":
+        binary.seek(0)
+        blocks = codecs.iterdecode(iter(lambda: binary.read(_BLOCK), b""), "utf-8", "surrogateescape")
+        encoding = other if any(map(_UNDECODED.search, blocks)) else None
+    binary.seek(0)
+    return encoding or "utf-8"
+
+
+def _decoded(path: Path, text: IO[str], part: str, first_line: int) -> str:
+    """`part` of a file, unless some of its bytes were not text."""
+    if not (part.isascii() and "\0" not in part) and (found := _UNDECODED.search(part)):
+        line = first_line + part.count("\n", 0, found.start())
+        cause = (
+            "holds a NUL character. If the file is UTF-16 with no byte-order mark, set data.encoding: utf-16-le"
+            if found[0] == "\0"
+            else f"is not {text.encoding} text. Chinese files are often GB18030: if so, set data.encoding: gb18030"  # type: ignore[attr-defined]
+        )
+        raise UserError(f"{path}, line {line} {cause}.")
+    return part
+
+
+def _lines(path: Path, text: IO[str]) -> Iterator[str]:
+    for number in itertools.count(1):
+        line = text.readline(MAX_RECORD_CHARACTERS + 1)
+        if not line:
+            return
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise _too_large(f"{path}, line {number}")
+        yield _decoded(path, text, line, number).removeprefix("\ufeff")  # Joined files keep a mark each.
+
+
+def _too_large(place: str) -> UserError:
+    return UserError(f"{place} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Split it.")
+
+
+def _document(path: Path, text: IO[str]) -> Record:
+    document = text.read(MAX_RECORD_CHARACTERS + 1)
+    if len(document) > MAX_RECORD_CHARACTERS:
+        raise _too_large(str(path))
+    return Record("record", 1, {"text": _decoded(path, text, document, 1).strip("\n")})
+
+
+def _json(path: Path, text: IO[str]) -> Iterator[Record]:
+    """JSON Lines, an array of records, or indented records one after another, whatever the file is called."""
+    head = text.read(_BLOCK).lstrip()
+    text.seek(0)
+    if head.startswith("[") or head.partition("\n")[0].rstrip().endswith(("{", "[")):
+        yield from _JsonValues(path, text)
+        return
+    for number, line in enumerate(_lines(path, text), 1):
+        if line.strip():
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                value = BadRecord(_json_fault(error))
+            yield Record("line", number, value)
+
+
+def _json_fault(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply"
+    return (
+        f"not valid JSON ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else str(error)
+    )
+
+
+class _JsonValues:
+    """The items of top-level arrays, and other top-level values, with one in memory at a time."""
+
+    def __init__(self, path: Path, text: IO[str]) -> None:
+        self.path, self.text = path, text
+        self.buffer, self.at, self.line = "", 0, 1
+
+    def __iter__(self) -> Iterator[Record]:
+        number, in_array = 0, False
+        while character := self._next_character():
+            if character == ("]" if in_array else "["):
+                in_array = not in_array
+                self.at += 1
+            else:
+                number += 1
+                yield Record("record", number, self._value(number))
+        if in_array:
+            raise UserError(f"{self.path} ends after record {number}, without its closing `]`. Copy it again.")
+
+    def _next_character(self) -> str:
+        while True:
+            self.at = _BETWEEN_VALUES.match(self.buffer, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.buffer) or not self._read_more():
+                return self.buffer[self.at : self.at + 1]
+
+    def _value(self, number: int) -> Any:
+        while True:
+            try:
+                value, self.at = json.JSONDecoder().raw_decode(self.buffer, self.at)
+                return value
+            except (ValueError, RecursionError) as error:
+                fault = getattr(error, "pos", self.at)
+                line = self.line + self.buffer.count("\n", 0, fault)
+                # No token spans a line, so a fault before a line end is not for want of more text.
+                may_continue = isinstance(error, json.JSONDecodeError) and self.buffer.find("\n", fault) < 0
+                if may_continue and len(self.buffer) - self.at > MAX_RECORD_CHARACTERS:
+                    raise _too_large(f"{self.path}, record {number}") from None
+                if not (may_continue and self._read_more()):
+                    cause = getattr(error, "msg", None) or _json_fault(error)
+                    raise UserError(
+                        f"{self.path}, record {number}, line {line}: not valid JSON ({cause}). Mend it: "
+                        "the records after a fault in an array cannot be found."
+                    ) from None
+
+    def _read_more(self) -> bool:
+        self.line += self.buffer.count("\n", 0, self.at)
+        rest = self.buffer[self.at :]
+        more = _decoded(self.path, self.text, self.text.read(max(_BLOCK, len(rest))), self.line + rest.count("\n"))
+        self.buffer, self.at = rest + more, 0
+        return bool(more)
+
+
+def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    above, header = next(((n, line) for n, line in enumerate(lines) if line.strip(" \t\n,;")), (0, ""))
+    delimiter = max("\t,;|" if suffix(path) == ".tsv" else ",\t;|", key=header.count)
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    line = above + 1
+    try:
+        names = [name.strip() for name in next(reader, [])]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise UserError(f"{path}, line {line}: two columns are called {repeated[0]!r}. Rename one.")
+        line = above + reader.line_num + 1
+        for cells in reader:
+            if (len(cells) < len(names) and any(map(str.strip, cells))) or any(cells[len(names) :]):
+                yield Record("line", line, BadRecord(f"{len(cells)} cells under a header of {len(names)}"))
+            elif any(map(str.strip, cells)):
+                yield Record("line", line, dict(zip(names, cells, strict=False)))
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f'{path}, line {line}: {error}. A cell that holds a quote must be quoted, with its own quotes doubled ("").'
+        ) from error
+
+
+def _parquet(path: Path, binary: IO[bytes]) -> Iterator[Record]:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError as error:
+        raise UserError(f"Reading {path} needs pyarrow: pip install 'mindllm[parquet]'.") from error
+    try:
+        batches = parquet.ParquetFile(binary).iter_batches(batch_size=256)
+        for number, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), 1):
+            yield Record("record", number, fields)
+    except ArrowException as error:
+        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error

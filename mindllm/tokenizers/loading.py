@@ -1,0 +1,67 @@
+"""Finding a tokenizer's files and choosing its kind."""
+
+from pathlib import Path
+
+from mindllm.errors import UserError
+from mindllm.tokenizers.base import Tokenizer
+
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return bool(_models(folder))
+
+
+def load_tokenizer(path: Path, family: str | None = None) -> Tokenizer:
+    """The tokenizer in a file or a folder, with the settings and chat template that lie beside it."""
+    model = _choose(path, family) if path.is_dir() else path
+    try:
+        files = {name: (model.parent / name).read_bytes() for name in _COMPANIONS if (model.parent / name).is_file()}
+        tokenizer = _build(model, files, family)
+        tokenizer.end_id  # noqa: B018  # Without one, fail now and name the file.
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the tokenizer {error.filename}: {error.strerror}. Check tokenizer.path."
+        ) from error
+    except ValueError as error:
+        raise UserError(f"Cannot load the tokenizer {model}: {error}.") from error
+    return tokenizer
+
+
+def _models(folder: Path) -> list[Path]:
+    return [path for path in (folder / "tokenizer.json", *sorted(folder.glob("*.model"))) if path.is_file()]
+
+
+def _choose(folder: Path, family: str | None) -> Path:
+    models = _models(folder)
+    if not models:
+        raise UserError(f"{folder} holds no tokenizer.json and no SentencePiece *.model. Set tokenizer.path to one.")
+    pieces = [model for model in models if model.suffix == ".model"]
+    if models[0].suffix == ".json" and not (family == "cpm" and pieces):  # A tokenizer.json cannot describe jieba.
+        return models[0]
+    if len(pieces) > 1:
+        raise UserError(f"{folder} holds {' and '.join(p.name for p in pieces)}. Set tokenizer.path to one of them.")
+    return pieces[0]
+
+
+def _build(model: Path, files: dict[str, bytes], family: str | None) -> Tokenizer:
+    if model.suffix == ".json":
+        from mindllm.tokenizers.huggingface import JsonTokenizer
+
+        return JsonTokenizer(files | {JsonTokenizer.model_file: model.read_bytes()})
+
+    from mindllm.tokenizers.pieces import CpmTokenizer, SentencePieceTokenizer
+
+    plain = SentencePieceTokenizer(files | {SentencePieceTokenizer.model_file: model.read_bytes()})
+    # The scheme belongs to the vocabulary: a model trained on unsegmented text has no pieces for its stand-ins.
+    has_stand_ins = None not in (plain.token_id(CpmTokenizer.SPACE), plain.token_id(CpmTokenizer.NEWLINE))
+    if has_stand_ins and (family == "cpm" or "<eod>" in plain.special_ids):
+        return CpmTokenizer(plain.files)
+    return plain
