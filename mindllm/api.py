@@ -11,8 +11,11 @@ from pathlib import Path
 
 from mindllm import checkpoint, console, data, launch
 from mindllm.errors import UserError
+from mindllm.families.family import Format
 from mindllm.families.tensors import logical_tensors
 from mindllm.job import ConfigSource, Job
+from mindllm.planning.chips import find_chip
+from mindllm.planning.kernels import choose_kernels
 from mindllm.result import Result
 
 
@@ -21,6 +24,8 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     job = Job.load(config, overrides)
     arch, notes = job.sketch()
     notes += data.check_data(job.config)
+    if arch and job.config.parallel.cards > 1:
+        notes += choose_kernels(job.config, arch, find_chip(job.config.chip)).notices
     settings, parallel, lines = job.config, job.config.parallel, []
     parameters = sum(math.prod(spec.shape) for spec in logical_tensors(arch).values()) if arch else None
     if arch:
@@ -37,44 +42,40 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
 def prepare(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     """Turn the raw files into MindRecord, unless that has been done."""
     job = Job.load(config, overrides)
-    report = job.prepare(job.open()).report
-    return Result(report.summary(), **report.as_json())
+    prepared = job.prepare(job.open())
+    return Result(prepared.summary(), **prepared.as_json())
 
 
 def show(config: ConfigSource, overrides: Sequence[str] = (), *, rows: int = 2, step: int | None = None) -> Result:
     """The first rows of the training data, unshuffled, or the rows of one step."""
     job = Job.load(config, overrides)
     model = job.open()
-    shown = data.show(job.prepare(model).train, job.config, model.tokenizer, rows=rows, step=step)
+    prepared = job.prepare(model)
+    shown = data.show(
+        prepared.train or next(iter(prepared.eval.values())), job.config, model.tokenizer, rows=rows, step=step
+    )
     return Result(shown.summary(), **shown.as_json())
 
 
 def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     """Train to the last step, from the newest checkpoint if there is one."""
     job = Job.load(config, overrides)
+    job.check_trainable()  # first, because msrun waits for its scheduler, so a mistake must end that too
     if launch.is_scheduler():
-        job.sketch()  # msrun waits for its scheduler, so a mistake must end this process too.
         launch.serve_as_scheduler()
-    from mindllm import parallel
-
     settings = job.config
-    parallel.prepare_environment(settings)
-    resumed = checkpoint.latest_checkpoint(settings.output_dir)
-    model = job.open(resumed)
-    prepared = job.prepare(model)
     world = job.start()
-    from mindllm.training import loop
-    from mindllm.training.engine import Engine
+    from mindllm.training import loop, resume
+    from mindllm.training.output_folder import OutputFolder
 
-    with console.phase("Compiling"):
-        engine = Engine(settings, model.architecture, world)
-        engine.compile()
-    with console.phase("Loading weights"):
-        engine.load(model.weights)
-    saver = checkpoint.Saver(
-        settings, model.architecture, model.tokenizer, rank=world.rank, ranks=world.size, source=model.folder
-    )
-    state = loop.run(settings, world, engine, prepared, saver, resumed)
+    with OutputFolder(settings.output_dir, world).held() as output:
+        resumed = resume.agree_on_start(settings, output)
+        model = job.open(resumed)
+        run = loop.Run(settings, output, job.prepare(model), resumed)
+        saver = checkpoint.Saver(
+            settings, model.architecture, model.tokenizer, rank=world.rank, ranks=world.size, source=model.folder
+        )
+        state = run.finish(model.architecture, model.weights, saver)
     folder = str(checkpoint.history.step_folder(settings.output_dir, state.step))
     summary = f"Trained to step {state.step}. The checkpoint is {folder}"
     return Result(summary, step=state.step, loss=state.loss, checkpoint=folder)
@@ -94,7 +95,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     for name, rows in held_out.items():
         with console.phase(f"Evaluating {name}"):
             loss = inference.evaluate(job.config, model.architecture, world, model.weights, rows)
-        sources[name] = _score(loss, rows.tokens)
+        sources[name] = _score(loss, rows.targets)
     tokens = sum(score["tokens"] for score in sources.values())
     total = _score(sum(score["loss"] * score["tokens"] for score in sources.values()) / tokens, tokens)
     line = "{}: loss {loss:.4f}, perplexity {perplexity:.2f}, {tokens:,} tokens"
@@ -115,16 +116,32 @@ def predict(
     job = _inference_job(config, overrides)
     model = job.open_newest()
     prompts = [prompts] if isinstance(prompts, str) else prompts
-    encoded = [data.encode_prompt(job.config, model.tokenizer, prompt, chat=chat) for prompt in prompts]
+    if not prompts:
+        raise UserError("There is nothing to continue. Give at least one prompt.")
+    encoded = [data.encode_prompt(job.config.data, model.tokenizer, prompt, chat=chat) for prompt in prompts]
+    inputs, stop_ids = [ids for ids, _ in encoded], encoded[0][1]
     world = job.start()
     from mindllm import inference
 
     with console.phase("Generating"):
-        end = model.tokenizer.eos_id
-        replies = inference.generate(job.config, model.architecture, world, model.weights, encoded, max_new_tokens, end)
-    outputs = [{"text": model.tokenizer.decode([i for i in ids if i != end]), "token_ids": ids} for ids in replies]
+        arch = model.architecture
+        replies = inference.generate(job.config, arch, world, model.weights, inputs, max_new_tokens, stop_ids)
+    outputs = [
+        {"text": model.tokenizer.decode(i for i in ids if i not in stop_ids), "token_ids": ids} for ids in replies
+    ]
     summary = "\n\n".join(f"> {prompt}\n{output['text']}" for prompt, output in zip(prompts, outputs, strict=True))
     return Result(summary, outputs=outputs, weights=str(model.folder))
+
+
+def export(config: ConfigSource, overrides: Sequence[str] = (), *, to: Format, out: str | os.PathLike[str]) -> Result:
+    """Write the newest checkpoint, else `model.weights`, in another format. Then read it back and compare."""
+    from mindllm.checkpoint.export import export_weights
+
+    job = Job.load(config, overrides)
+    weights = job.newest_weights()
+    export_weights(weights, job.tokenizer_if_any(weights), to, Path(out).expanduser())
+    summary = f"Exported {weights.folder} to {out}. It reads back bit for bit."
+    return Result(summary, out=str(out), weights=str(weights.folder))
 
 
 def rehearse(config: ConfigSource, overrides: Sequence[str] = (), *, as_is: bool = False) -> Result:
@@ -161,8 +178,11 @@ def launch_training(
     """Prepare the data, then run this node's share of `train` under msrun. `workers` counts all nodes."""
     job = Job.load(config, overrides)
     job.require_workers(workers or job.config.parallel.cards)
+    job.check_trainable()
     cluster = launch.Cluster.resolve(job.config.parallel.cards, nodes, node_rank, master_addr, master_port, rank_table)
-    job.prepare(job.open(checkpoint.latest_checkpoint(job.config.output_dir, verify=lambda _: None)))
+    from mindllm.training import resume
+
+    job.prepare(job.open(resume.starting_point(job.config, verify=lambda _: None)))
     logs = Path(job.config.output_dir, "logs")
     with job.as_file() as path:
         launch.run_workers(cluster, ["-m", "mindllm", "train", "--config", path], logs)

@@ -17,7 +17,7 @@ from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import TensorSource
-from mindllm.tokenizers import Tokenizer
+from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from mindllm.parallel import World
@@ -56,24 +56,22 @@ class Job:
         model, tokenizer, notes = self.config.model, self.config.tokenizer, []
         stored = checkpoint.peek_architecture(model.weights, model) if model.weights else None
         if model.weights and stored is None:
-            notes.append(f"The weights {model.weights} are not on this machine yet.")
+            notes.append(f"the weights {model.weights} are not on this machine yet")
             if not (model.family and (model.size or model.layers)):
-                return None, [*notes, "Without them, or model.family and model.size, the layout is unchecked."]
+                return None, [*notes, "without them, or model.family and model.size, the layout cannot be checked"]
         vocab = tokenizer.train_vocab
         if tokenizer.path and os.path.exists(os.path.expanduser(tokenizer.path)):
             vocab = self._tokenizer(stored, None).vocab_size
-        elif tokenizer.path:
-            notes.append(f"The tokenizer {tokenizer.path} does not exist yet.")
         if not (vocab or stored or model.vocab or model.size):
             vocab = ASSUMED_VOCAB
-            notes.append(f"With no tokenizer and no model.vocab, a vocabulary of {vocab:,} is assumed.")
+            notes.append(f"with no tokenizer and no model.vocab, a vocabulary of {vocab:,} is assumed")
         return self._architecture(stored, vocab), notes
 
     def architecture(self) -> Architecture:
         """The sketch, for work that needs a shape but no weights."""
         arch, notes = self.sketch()
         if arch is None:
-            raise UserError(self.origins.describe("model.weights", " ".join(notes)))
+            raise UserError(self.origins.describe("model.weights", "; ".join(notes)))
         for note in notes:
             logger.info(note)
         return arch
@@ -90,13 +88,33 @@ class Job:
         return Model(arch, weights or checkpoint.InitialWeights(arch, self.config.seed), tokenizer, folder)
 
     def open_newest(self) -> Model:
+        return self.open(self.newest_weights())
+
+    def newest_weights(self) -> checkpoint.Weights:
         """The newest checkpoint of the run if there is one, else `model.weights`."""
-        newest = checkpoint.latest_checkpoint(self.config.output_dir)
-        if newest is None and self.config.model.weights is None:
+        model = self.config.model
+        if newest := checkpoint.latest_checkpoint(self.config.output_dir):
+            logger.info("Using the weights in %s", newest.folder)
+            return checkpoint.adapt(newest, model)
+        if model.weights is None:
             cause = f"{self.config.output_dir} holds no checkpoint. Train first, or name weights here."
             raise UserError(self.origins.describe("model.weights", cause))
-        logger.info("Using the weights in %s", newest.folder if newest else self.config.model.weights)
-        return self.open(newest)
+        logger.info("Using the weights in %s", model.weights)
+        return checkpoint.open_weights(model.weights, model)
+
+    def tokenizer_if_any(self, weights: checkpoint.Weights) -> Tokenizer | None:
+        """For a conversion, which can do without one. The `model` block must fit the weights."""
+        tokenizer = None
+        if self.config.tokenizer.path:
+            tokenizer = self._tokenizer(weights.architecture, weights.folder)
+        elif has_tokenizer(weights.folder):
+            tokenizer = load_tokenizer(weights.folder, weights.architecture.family)
+        else:
+            logger.warning("%s holds no tokenizer. To include one, set tokenizer.path.", weights.folder)
+        with self._placed_in("model"):
+            vocab = tokenizer.vocab_size if tokenizer else None
+            resolve_architecture(self.config.model, stored=weights.architecture, tokenizer_vocab=vocab)
+        return tokenizer
 
     def prepare(self, model: Model) -> data.PreparedData:
         return data.prepare(self.config, model.tokenizer, model.architecture.vocab)
@@ -106,6 +124,13 @@ class Job:
             from mindllm import parallel
 
             return parallel.start(self.config)
+
+    def check_trainable(self) -> None:
+        """The quick checks, which come before MindSpore, downloads and data preparation."""
+        self.sketch()
+        if not self.config.data.train:
+            raise UserError(self.origins.describe("data.train", "there is nothing to train on. List your files here."))
+        data.check_data(self.config)
 
     def require_workers(self, workers: int) -> None:
         layout = self.config.parallel
@@ -126,14 +151,14 @@ class Job:
 
     def for_this_process(self) -> "Job":
         """Outside msrun there is one device, whichever layout the model was trained in."""
-        if "RANK_SIZE" in os.environ or self.config.parallel.cards == 1:
+        if "MS_WORKER_NUM" in os.environ or self.config.parallel.cards == 1:
             return self
         logger.info("Running on one device. To use the layout in `parallel`, start this command through msrun.")
         train = self.config.train.model_copy(update={"micro_batch": self.config.micro_batch})
         return replace(self, config=self.config.model_copy(update={"parallel": ParallelConfig(), "train": train}))
 
     def _tokenizer(self, stored: Architecture | None, folder: Path | None) -> Tokenizer:
-        family = self.config.model.family or (stored.family if stored else "")
+        family = self.config.model.family or (stored.family if stored else None)
         return data.open_tokenizer(self.config, family, folder)
 
     def _architecture(self, stored: Architecture | None, vocab: int | None) -> Architecture:

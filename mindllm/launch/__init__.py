@@ -2,6 +2,6 @@
 
 from mindllm.launch.cluster import Cluster
 from mindllm.launch.scheduler import is_scheduler, serve_as_scheduler
-from mindllm.launch.supervisor import WorkerFailed, run_workers
+from mindllm.launch.supervisor import WorkerFailed, environment, run_workers
 
-__all__ = ["Cluster", "WorkerFailed", "is_scheduler", "run_workers", "serve_as_scheduler"]
+__all__ = ["Cluster", "WorkerFailed", "environment", "is_scheduler", "run_workers", "serve_as_scheduler"]

@@ -26,6 +26,7 @@ from mindllm.launch.cluster import Cluster
 logger = logging.getLogger(__name__)
 
 CLUSTER_TIMEOUT = 7200
+_HERE = Path(__file__).resolve().parent
 _START_SECONDS = 60
 _POLL_SECONDS = 0.05
 _TAIL_LINES = 40
@@ -64,21 +65,24 @@ def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path) -> No
             _kill(list(running.values()))
 
 
-def _run_msrun(cluster: Cluster, arguments: Sequence[str], log_dir: Path, roll: str) -> None:
-    package = Path(__file__).resolve().parents[1]
-    environment = os.environ | {
+def environment() -> dict[str, str]:
+    """For a child that is to find this interpreter and this mindllm, installed or not."""
+    return os.environ | {
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package.parent)])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_HERE.parents[1])])),
         "PYTHONUNBUFFERED": "1",
     }
+
+
+def _run_msrun(cluster: Cluster, arguments: Sequence[str], log_dir: Path, roll: str) -> None:
     msrun = [sys.executable, "-c", "from mindspore.parallel.cluster.run import main; main()", *cluster.msrun_flags()]
     msrun += [f"--log_dir={log_dir}", f"--cluster_time_out={CLUSTER_TIMEOUT}"]
-    worker = ["python3", "-I", str(package / "launch" / "worker.py"), str(os.getpid()), roll]
+    worker = ["python3", "-I", str(_HERE / "worker.py"), str(os.getpid()), roll]
     log = log_dir / f"msrun_{cluster.node_rank}.log"
     with log.open("wb") as file:
         status = subprocess.call(
             [*msrun, *worker, sys.executable, *arguments],
-            env=environment,
+            env=environment(),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,

@@ -1,0 +1,83 @@
+"""Whole runs through the scripts that users call."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from mindllm.training.loss_scale import PATIENCE
+
+ROOT = Path(__file__).parents[2]
+STEPS = 60
+
+
+@pytest.fixture(scope="module")
+def trained(cli, tiny_recipe, tmp_path_factory):
+    """An fp16 run that starts at a scale far too high."""
+    folder = tmp_path_factory.mktemp("fp16")
+    settings = ["--config", tiny_recipe, f"output_dir={folder}", "train.precision=fp16", "--json"]
+    run = [f"train.steps={STEPS}", f"train.loss_scale.initial={2**32}", "train.eval_every=10", "checkpoint.every=25"]
+    return folder, settings, cli(*settings, *run, program=[ROOT / "run/run_train.py"])
+
+
+def test_fp16_overflows_skips_backs_off_and_then_learns(trained, read_metrics):
+    lines = read_metrics(trained[0])
+    assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
+    skipped = next(index for index, line in enumerate(lines) if not line["overflow"])
+    assert skipped > 10
+    assert [line["loss_scale"] for line in lines[: skipped + 1]] == [2.0 ** (32 - n) for n in range(skipped + 1)]
+    untouched = f"after step 0: {lines[9]['eval_loss']:.4f}"
+    assert untouched in trained[2].stderr
+    assert lines[-1]["eval_loss"] < lines[9]["eval_loss"] - 1
+
+
+def test_train_reports_its_result_and_keeps_the_screen_clean(trained, read_metrics):
+    folder, _, done = trained
+    last = read_metrics(folder)[-1]
+    assert done.json == {"step": STEPS, "loss": last["loss"], "checkpoint": str(folder / "checkpoints/step_000060")}
+    assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["step_000050", "step_000060"]
+    assert "Compiling" in done.stderr and "tokens/s/card" in done.stderr
+    assert "WARNING" not in done.stderr and "Warning" not in done.stderr
+
+
+def test_eval_uses_the_newest_checkpoint(cli, trained, read_metrics):
+    folder, settings, _ = trained
+    done = cli(*settings, program=[ROOT / "run/run_eval.py"])
+    assert "step_000060" in done.stderr
+    assert done.json["loss"] == pytest.approx(read_metrics(folder)[-1]["eval_loss"], rel=1e-3)
+    assert done.json["perplexity"] == pytest.approx(math.exp(done.json["loss"]))
+
+
+def test_predict_gives_new_tokens_for_each_prompt(cli, trained):
+    flags = ["--prompt", "The object", "Called to", "The object", "--max-new-tokens", "5"]
+    first, _, third = cli(*trained[1], *flags, program=[ROOT / "run/run_predict.py"]).json["outputs"]
+    assert first == third and 0 < len(first["token_ids"]) <= 5 and "The object" not in first["text"]
+
+
+def test_a_run_stuck_at_the_lowest_scale_stops_and_says_why(cli, tiny_recipe, tmp_path, read_metrics):
+    """One absurd update takes the weights out of fp16's range."""
+    settings = ["train.precision=fp16", "train.loss_scale.initial=4", "optimizer.lr=1e6", "train.steps=100"]
+    done = cli("train", "--config", tiny_recipe, f"output_dir={tmp_path}", "data.eval=[]", *settings, code=1)
+    assert f"{PATIENCE} steps in a row overflowed at loss scale 1" in done.stderr
+    assert re.search(r"not finite is that of \w+\.\w+", done.stderr) and "Traceback" not in done.stderr
+    assert [line["overflow"] for line in read_metrics(tmp_path)] == [False] + [True] * (2 + PATIENCE)
+
+
+@pytest.mark.ci
+def test_fine_tuning_distilgpt2_lowers_its_held_out_loss(cli, tmp_path):
+    settings = ["--config", ROOT / "configs/gpt2/finetune_distilgpt2.yaml", "--json"]
+    cli(program=[ROOT / "run/sample_text.py"], cwd=tmp_path)
+    before = cli("eval", *settings, cwd=tmp_path).json
+    cli(*settings, program=[ROOT / "run/run_train.py"], cwd=tmp_path)
+    after = cli("eval", *settings, cwd=tmp_path).json
+    assert after["loss"] < before["loss"] - 0.2 and before["loss"] < 5
+
+
+@pytest.mark.ci
+def test_the_quick_start_beats_the_unigram_entropy_and_rehearses(cli, tmp_path):
+    recipe, script = ROOT / "configs/baichuan2/quickstart.yaml", [ROOT / "run/sample_text.py"]
+    cli(program=script, cwd=tmp_path)
+    cli("train", "--config", recipe, cwd=tmp_path)
+    assert "is below" in cli("--judge", recipe, program=script, cwd=tmp_path).stdout
+    assert cli("rehearse", "--config", recipe, "parallel={dp: 2, mp: 2}", "--json", cwd=tmp_path).json["passed"]

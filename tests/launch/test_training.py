@@ -1,0 +1,99 @@
+"""Real training on CPU workers under real msrun, on the loopback address."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from mindllm.checkpoint import latest_checkpoint
+from mindllm.families.tensors import WEIGHTS
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def assert_matches_one_process(cli, tiny_recipe, read_metrics, tmp_path_factory):
+    alone = tmp_path_factory.mktemp("alone")
+    cli("train", "--config", tiny_recipe, f"output_dir={alone}")
+
+    def check(folder):
+        for ours, theirs in zip(read_metrics(folder), read_metrics(alone), strict=True):
+            del ours["tokens_per_second"], theirs["tokens_per_second"]
+            assert ours == pytest.approx(theirs, rel=1e-5)
+        ours, theirs = latest_checkpoint(folder), latest_checkpoint(alone)
+        for name, array in theirs.tensors.items():
+            whole = tuple(slice(0, length) for length in array.shape)
+            np.testing.assert_allclose(ours.read(WEIGHTS, name, whole), theirs.read(WEIGHTS, name, whole), atol=1e-5)
+
+    return check
+
+
+@pytest.fixture
+def settings(tiny_recipe, tmp_path):
+    return ["--config", str(tiny_recipe), f"output_dir={tmp_path}/out", "parallel.dp=2"]
+
+
+def start_launch(*arguments):
+    return subprocess.Popen([sys.executable, "-m", "mindllm", "launch", *arguments], stderr=subprocess.PIPE, text=True)
+
+
+def wait_for(path, launcher):
+    while not (path.exists() and path.stat().st_size):
+        assert launcher.poll() is None, launcher.stderr.read()
+        time.sleep(0.1)
+
+
+def test_two_workers_match_one_process(cli, settings, tmp_path, free_port, assert_matches_one_process):
+    done = cli("launch", *settings, "--workers", "2", "--master-port", free_port, "--json")
+    assert done.json["workers"] == 2 and "Step 6/6" in done.stderr
+    assert_matches_one_process(tmp_path / "out")
+
+
+@pytest.mark.ci
+def test_plain_msrun_works_and_its_scheduler_stays_out(settings, tmp_path, free_port, assert_matches_one_process):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    msrun = ["msrun", "--worker_num=2", "--local_worker_num=2", f"--master_port={free_port}", "--join=True"]
+    subprocess.run(
+        [*msrun, ROOT / "run/run_train.py", *settings], env=environment, cwd=tmp_path, check=True, timeout=300
+    )
+    assert_matches_one_process(tmp_path / "out")
+    assert "Compiling" not in (tmp_path / "scheduler.log").read_text()
+
+
+def test_the_scheduler_writes_nothing(monkeypatch, tiny_recipe, tmp_path):
+    from mindllm import api, launch
+
+    monkeypatch.setenv("MS_ROLE", "MS_SCHED")
+    monkeypatch.setattr(launch, "serve_as_scheduler", sys.exit)
+    with pytest.raises(SystemExit):
+        api.train(tiny_recipe, [f"output_dir={tmp_path}/out"])
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.ci
+def test_two_nodes_match_one_process(settings, tmp_path, free_port, assert_matches_one_process):
+    cluster = [*settings, "--nodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port}"]
+    with start_launch(*cluster, "--node-rank=0") as master:
+        wait_for(tmp_path / "out/logs/worker_0.log", master)
+        with start_launch(*cluster, "--node-rank=1") as other:
+            errors = other.stderr.read() + master.stderr.read()
+    assert (master.returncode, other.returncode) == (0, 0), errors
+    assert_matches_one_process(tmp_path / "out")
+
+
+@pytest.mark.ci
+def test_a_killed_worker_ends_the_job(settings, tmp_path, free_port):
+    with start_launch(*settings, "train.steps=1000000", f"--master-port={free_port}") as launcher:
+        wait_for(tmp_path / "out/metrics.jsonl", launcher)
+        children = psutil.Process(launcher.pid).children()
+        next(child for child in children if child.environ().get("RANK_ID") == "1").kill()
+        errors = launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 128 + signal.SIGKILL
+    assert "rank 1 ended first, with signal 9" in errors
+    assert len(children) == 3 and not any(child.is_running() for child in children)
