@@ -21,7 +21,9 @@ ClearFloatStatus = math_ops.NPUClearFloatStatusV2
 GetFloatStatus = math_ops.NPUGetFloatStatusV2
 
 
-def empty_parameter(name: str, shape: Sequence[int], dtype: ms.Type, follows: ms.Parameter | None = None) -> ms.Parameter:
+def empty_parameter(
+    name: str, shape: Sequence[int], dtype: ms.Type, follows: ms.Parameter | None = None
+) -> ms.Parameter:
     """A parameter with no memory yet. The partitioner splits it as it does the parameter that it `follows`."""
     with nn.no_init_parameters():
         parameter = ms.Parameter(initializer("zeros", tuple(shape), dtype), name=name)
@@ -52,7 +54,9 @@ def soc_name() -> str:
     return str(ms.hal.get_device_name(ms.get_context("device_id")))
 
 
-def open_queue(name: str, source: Callable[[], Iterator[tuple[np.ndarray, ...]]], columns: dict[str, np.ndarray]) -> Any:
+def open_queue(
+    name: str, source: Callable[[], Iterator[tuple[np.ndarray, ...]]], columns: dict[str, np.ndarray]
+) -> Any:
     """Makes the card's data queue, and starts sending `source` to it. `columns` gives names, shapes and types."""
     from mindspore.graph.api import _cell_graph_executor
 

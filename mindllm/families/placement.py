@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -24,7 +24,7 @@ class ParameterSpec:
     name: str
     tensors: tuple[TensorSpec, ...]
     shape: tuple[int, ...]
-    stage: int
+    stages: tuple[int, ...]  # its own, then that of its twin: the last stage keeps a copy of a tied table
     optimizer_parts: int  # a sharded optimizer cuts each rank's rows once more
 
     @property
@@ -63,9 +63,13 @@ def parameter_specs(arch: Architecture, parallel: ParallelConfig) -> dict[str, P
             and rows // parts(first.axes[0], parallel) % parallel.dp == 0
         )
         shape = (rows, *first.shape[1:])
-        return ParameterSpec(name, tuple(tensors), shape, stage_of[first.layer], parallel.dp if cut else 1)
+        return ParameterSpec(name, tuple(tensors), shape, (stage_of[first.layer],), parallel.dp if cut else 1)
 
-    return {name: spec(name, tensors) for name, tensors in groups.items()}
+    specs = {name: spec(name, tensors) for name, tensors in groups.items()}
+    if arch.head == "tied" and parallel.pp > 1:
+        table = specs["embedding.tokens"] = replace(specs["embedding.tokens"], stages=(0, parallel.pp - 1))
+        specs["head.weight"] = replace(table, name="head.weight", stages=table.stages[::-1])
+    return specs
 
 
 class Shard:
@@ -87,8 +91,9 @@ class Shard:
         if spec.optimizer_parts > 1:
             split_by.add("dp")
         copied_over = {"dp", "mp"} - split_by
-        self.replicas = math.prod(getattr(parallel, name) for name in copied_over)
-        self.is_first_replica = all(place[name] == 0 for name in copied_over)
+        self.replicas = math.prod(getattr(parallel, name) for name in copied_over) * len(spec.stages)
+        self.is_first_replica = all(place[name] == 0 for name in copied_over) and spec.stages[0] == min(spec.stages)
+        self.twins = sorted(rank + (stage - place["pp"]) * parallel.dp * parallel.mp for stage in spec.stages)
 
     def read(self, source: TensorSource, kind: str) -> np.ndarray:
         """This rank's values in fp32. Padding rows are zero."""
@@ -119,7 +124,7 @@ class Shard:
 def shards(arch: Architecture, parallel: ParallelConfig, rank: int) -> list[Shard]:
     """The parameters that a rank's stage owns, in the order of the forward pass."""
     stage = coordinates(rank, parallel)["pp"]
-    return [Shard(spec, parallel, rank) for spec in parameter_specs(arch, parallel).values() if spec.stage == stage]
+    return [Shard(spec, parallel, rank) for spec in parameter_specs(arch, parallel).values() if spec.stages[0] == stage]
 
 
 def _part(whole: slice, count: int, index: int) -> slice:

@@ -1,5 +1,7 @@
 """Greedy generation."""
 
+from collections.abc import Container
+
 import numpy as np
 from mindspore import Tensor, ops
 
@@ -38,9 +40,9 @@ def generate(
     source: TensorSource,
     prompts: list[list[int]],
     max_new_tokens: int,
-    end_id: int | None,
+    stop_ids: Container[int],
 ) -> list[list[int]]:
-    """The new tokens for each prompt, up to and including the end token. One graph serves all prompts."""
+    """The new tokens for each prompt, up to and including a stop token. One graph serves all prompts."""
     if world.size > 1:
         raise UserError("predict runs on one device; start it without msrun, and with dp, mp and pp at 1")
     for number, prompt in enumerate(prompts, 1):
@@ -64,7 +66,7 @@ def generate(
         row[0, : len(prompt)] = prompt
         for end in range(len(prompt), len(prompt) + max_new_tokens):
             row[0, end] = next_token(Tensor(row), Tensor(np.array([end - 1], np.int32))).asnumpy()[0]
-            if row[0, end] == end_id:
+            if int(row[0, end]) in stop_ids:
                 return row[0, len(prompt) : end + 1].tolist()
         return row[0, len(prompt) : len(prompt) + max_new_tokens].tolist()
 

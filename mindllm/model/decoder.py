@@ -7,7 +7,7 @@ from mindllm.families.axes import stage_layers
 from mindllm.model.attention import Angles, Attention, Masks
 from mindllm.model.builder import Builder
 from mindllm.model.feed_forward import FeedForward
-from mindllm.model.layers import Layer, norm, stream_dropout
+from mindllm.model.layers import AllRows, Layer, norm, stream_dropout
 from mindllm.model.masks import FlashMasks, PlainMasks
 from mindllm.model.positions import RotaryAngles
 from mindllm.model.vocabulary import Embedding, Head, Loss
@@ -34,14 +34,15 @@ class Stage(Layer):
 
     def __init__(self, build: Builder, layers: range) -> None:
         super().__init__()
+        self.all_rows = AllRows(build)
         self.angles = RotaryAngles(build) if build.arch.position_scheme == "rope" else None
         self.masks = (FlashMasks if build.kernels.flash_attention else PlainMasks)(build)
         blocks = [build.recomputed(Block(build, f"layers.{layer}"), under="full") for layer in layers]
         self.blocks = nn.CellList(blocks, auto_prefix=False)
 
     def construct(self, x: Tensor, position_ids: Tensor, visibility: Tensor, keys: Tensor) -> Tensor:
-        angles = None if self.angles is None else self.angles(position_ids)
-        masks = self.masks(visibility)
+        angles = None if self.angles is None else self.angles(self.all_rows(position_ids))
+        masks, keys = self.masks(self.all_rows(visibility)), self.all_rows(keys)
         for block in self.blocks:
             x = block(x, angles, masks, keys)
         return x
@@ -52,7 +53,6 @@ class Decoder(Layer):
 
     def __init__(self, build: Builder) -> None:
         super().__init__()
-        self.tied = build.arch.head == "tied"
         self.embedding = Embedding(build)
         stages = [Stage(build, layers) for layers in stage_layers(build.arch.layers, build.parallel)]
         self.stages = nn.CellList(stages, auto_prefix=False)
@@ -70,7 +70,7 @@ class Decoder(Layer):
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.head(x, self.embedding.tokens if self.tied else None)
+        return self.head(x)
 
     def construct(
         self, input_ids: Tensor, position_ids: Tensor, visibility: Tensor, keys: Tensor, labels: Tensor, weights: Tensor
@@ -88,6 +88,7 @@ class SharedDecoder(Decoder):
 
 def over_micro_batches(build: Builder, count: int) -> nn.Cell:
     """A partitioned decoder that takes `count` micro-batches at once, and gives the sum of their losses."""
-    if build.parallel.pp > 1:
-        return ms.parallel.nn.Pipeline(SharedDecoder(build), count)
-    return ms.parallel.nn.GradAccumulation(SharedDecoder(build), count) if count > 1 else Decoder(build)
+    if count == 1:
+        return Decoder(build)
+    wrapper = ms.parallel.nn.Pipeline if build.parallel.pp > 1 else ms.parallel.nn.GradAccumulation
+    return wrapper(SharedDecoder(build), count)

@@ -14,6 +14,8 @@ from mindllm.parallel.world import World
 
 
 class Inputs(NamedTuple):
+    """Each array has one line for each micro-batch, with that micro-batch's rows end to end."""
+
     input_ids: np.ndarray
     position_ids: np.ndarray
     visibility: np.ndarray  # the attention mask, or the segment ids that the device derives it from
@@ -22,18 +24,19 @@ class Inputs(NamedTuple):
     weights: np.ndarray
 
 
-def decoder_inputs(batch: Batch, keys: np.ndarray | None = None) -> Inputs:
+def decoder_inputs(batch: Batch, micro_batches: int = 1, keys: np.ndarray | None = None) -> Inputs:
     visibility = batch.segment_ids if batch.attention_mask is None else batch.attention_mask
     keys = np.zeros_like(batch.input_ids) if keys is None else keys
-    return Inputs(batch.input_ids, batch.position_ids, visibility, keys, batch.labels, batch.loss_weights)
+    columns = (batch.input_ids, batch.position_ids, visibility, keys, batch.labels, batch.loss_weights)
+    return Inputs(*(np.ascontiguousarray(column).reshape(micro_batches, -1) for column in columns))
 
 
-def blank_inputs(config: Config, rows: int) -> Inputs:
+def blank_inputs(config: Config, micro_batches: int) -> Inputs:
     """Zeros of the right shapes and types, to compile with."""
-    shape = (rows, config.data.seq_length)
+    shape = (micro_batches * config.micro_batch, config.data.seq_length)
     ids = np.zeros(shape, np.int32)
     mask = np.zeros((*shape, shape[1]), np.uint8) if config.data.mask == "tril" else None
-    return decoder_inputs(Batch(ids, ids, ids, ids, np.zeros(shape, np.float32), mask))
+    return decoder_inputs(Batch(ids, ids, ids, ids, np.zeros(shape, np.float32), mask), micro_batches)
 
 
 def dropout_keys(seed: int, step: int, rows: range, length: int) -> np.ndarray:

@@ -17,6 +17,27 @@ class Layer(nn.Cell):
         super().__init__(auto_prefix=False)
 
 
+class AllRows(Layer):
+    """Makes a rank's own input its part of a tensor that spans the data-parallel ranks, with no communication.
+
+    The partitioner cuts micro-batches only from inputs that it takes for replicated, and would gather split ones. So
+    each rank passes its own rows as such an input, and here they are broadcast along an axis of one entry a rank.
+    """
+
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        self.ranks = build.parts("rows")
+        self.add = build.op(ops.Add(), "1 line, rows 1")
+
+    def construct(self, line: Tensor) -> Tensor:
+        return line if self.ranks == 1 else self.add(line, _zeros(self.ranks, line.dtype))
+
+
+@ops.constexpr
+def _zeros(rows: int, dtype: ms.Type) -> Tensor:
+    return Tensor(np.zeros((rows, 1)), dtype)
+
+
 class Linear(Layer):
     """y = x Wᵀ + b, from the residual stream into a wide axis or back."""
 

@@ -9,10 +9,10 @@ from mindspore import Tensor, ops
 from mindllm.model.builder import Builder
 from mindllm.model.layers import Layer
 from mindllm.model.positions import AlibiBias
+from mindllm.planning.kernels import ALIBI_ROWS
 
 EXCLUDED = -1e30  # added in fp32 to a score or a logit that must get no probability
 CAUSAL_MASK_SIZE = 2048  # flash attention's compressed causal mask has this size, whatever the row's
-ALIBI_ROWS = 1024  # for longer causal rows, flash attention takes only the last rows of the bias
 
 
 def is_plain_causal(build: Builder) -> bool:

@@ -5,13 +5,14 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from mindllm.model.builder import Builder
-from mindllm.model.layers import Layer, norm, stream_dropout
+from mindllm.model.layers import AllRows, Layer, norm, stream_dropout
 from mindllm.model.masks import EXCLUDED
 
 
 class Embedding(Layer):
     def __init__(self, build: Builder) -> None:
         super().__init__()
+        self.all_rows = AllRows(build)
         self.tokens = build.parameters["embedding.tokens"]
         self.positions = build.parameters.get("embedding.positions")
         self.look_up_token = build.op(ops.Gather(), "vocab hidden, tokens -> stream hidden")
@@ -20,10 +21,10 @@ class Embedding(Layer):
         self.dropout = stream_dropout(build, "embedding")
 
     def construct(self, input_ids: Tensor, position_ids: Tensor, keys: Tensor) -> Tensor:
-        x = self.look_up_token(self.tokens, ops.reshape(input_ids, (-1,)), 0)
+        x = self.look_up_token(self.tokens, ops.reshape(self.all_rows(input_ids), (-1,)), 0)
         if self.positions is not None:
-            x = self.add(x, self.look_up_position(self.positions, ops.reshape(position_ids, (-1,)), 0))
-        return self.dropout(x, keys)
+            x = self.add(x, self.look_up_position(self.positions, ops.reshape(self.all_rows(position_ids), (-1,)), 0))
+        return self.dropout(x, self.all_rows(keys))
 
 
 class UnitRows(Layer):
@@ -32,7 +33,7 @@ class UnitRows(Layer):
     def __init__(self, build: Builder) -> None:
         super().__init__()
         self.square = build.op(ops.Square(), "vocab hidden")
-        self.sum = build.op(ops.ReduceSum(keep_dims=True), "vocab hidden")
+        self.sum = build.op(ops.ReduceSum(keep_dims=True), "vocab hidden -> vocab 1")
         self.add = build.op(ops.Add(), "vocab 1, ")
         self.rsqrt = build.op(ops.Rsqrt(), "vocab 1")
         self.mul = build.op(ops.Mul(), "vocab hidden, vocab 1")
@@ -49,17 +50,15 @@ class Head(Layer):
     def __init__(self, build: Builder) -> None:
         super().__init__()
         self.norm = norm(build, "final_norm")
-        self.weight = build.parameters.get("head.weight")
+        self.weight = build.parameters.get("head.weight", build.parameters["embedding.tokens"])
         self.unit_rows = UnitRows(build) if build.arch.head == "normalized" else None
         self.matmul = build.op(ops.MatMul(transpose_b=True), "tokens hidden, vocab hidden")
         is_padding = np.arange(build.vocab) >= build.arch.vocab
         self.padding = Tensor(np.where(is_padding, EXCLUDED, 0).astype(np.float32)) if is_padding.any() else None
         self.add = build.op(ops.Add(), "tokens vocab, vocab")
 
-    def construct(self, x: Tensor, table: Tensor | None) -> Tensor:
-        weight = table if self.weight is None else self.weight
-        if self.unit_rows is not None:
-            weight = self.unit_rows(weight)
+    def construct(self, x: Tensor) -> Tensor:
+        weight = self.weight if self.unit_rows is None else self.unit_rows(self.weight)
         logits = ops.cast(self.matmul(self.norm(x), weight), ms.float32)
         return logits if self.padding is None else self.add(logits, self.padding)
 
@@ -69,7 +68,7 @@ class Loss(Layer):
 
     def __init__(self, build: Builder) -> None:
         super().__init__()
-        self.z_loss = build.arch.z_loss
+        self.all_rows, self.z_loss = AllRows(build), build.arch.z_loss
         self.largest = build.op(ops.ReduceMax(keep_dims=True), "tokens vocab")
         self.shift = build.op(ops.Sub(), "tokens vocab, tokens 1")
         self.exp = build.op(ops.Exp(), "tokens vocab")
@@ -83,10 +82,11 @@ class Loss(Layer):
         self.total = build.op(ops.ReduceSum(), "tokens 1")
 
     def construct(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        labels, weights = ops.reshape(self.all_rows(labels), (-1, 1)), ops.reshape(self.all_rows(weights), (-1, 1))
         largest = self.largest(logits, 1)
         shifted = self.shift(logits, ops.stop_gradient(largest))
-        targets = self.at_least(ops.reshape(labels, (-1, 1)), self.zero)  # a token with no target has weight 0
+        targets = self.at_least(labels, self.zero)  # a token with no target has weight 0
         losses = self.sub(self.log(self.sum(self.exp(shifted), 1)), self.pick(shifted, 1, targets))
         if self.z_loss:
             losses = self.add(losses, self.scale(self.mul(largest, largest), self.z_loss))
-        return self.total(self.mul(losses, ops.reshape(weights, (-1, 1))))
+        return self.total(self.mul(losses, weights))

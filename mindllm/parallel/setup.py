@@ -24,23 +24,25 @@ def uses_ascend(config: Config) -> bool:
 
 def prepare_environment(config: Config) -> None:
     """Sets what must be set before MindSpore is imported. The `ascend` block wins, then the user's environment."""
+    check_request(config, _workers())
     if not uses_ascend(config):
         return
     os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "7200")  # ranks finish a long compile at different times
-    timeouts = {"HCCL_CONNECT_TIMEOUT": config.ascend.connect_timeout, "HCCL_EXEC_TIMEOUT": config.ascend.collective_timeout}
+    timeouts = {
+        "HCCL_CONNECT_TIMEOUT": config.ascend.connect_timeout,
+        "HCCL_EXEC_TIMEOUT": config.ascend.collective_timeout,
+    }
     os.environ.update({name: str(seconds) for name, seconds in timeouts.items() if seconds})
 
 
 def start(config: Config) -> World:
     """Sets up mode, device, communication and partitioner for this process."""
-    size = int(os.environ.get("MS_WORKER_NUM", 1))
-    on_ascend = uses_ascend(config)
-    _check_request(config, size, on_ascend)
+    size = _workers()
     prepare_environment(config)
     import mindspore as ms
 
     set_mode(config)
-    chip = _start_card(config, size) if on_ascend else None
+    chip = _start_card(config, size) if uses_ascend(config) else None
     if chip is None:
         ms.set_device("CPU")
     rank = 0
@@ -56,6 +58,7 @@ def set_mode(config: Config) -> None:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     ms.set_recursion_limit(_RECURSION_LIMIT)
     ms.set_context(mode=ms.GRAPH_MODE if config.train.mode == "graph" else ms.PYNATIVE_MODE)
+    ms.set_context(jit_config={"jit_level": config.ascend.jit_level})
 
 
 def world_of(config: Config, rank: int, size: int, chip: Chip | None) -> World:
@@ -74,8 +77,13 @@ def join(config: Config, rank: int, size: int, chip: Chip | None) -> World:
     return world
 
 
-def _check_request(config: Config, size: int, on_ascend: bool) -> None:
-    parallel = config.parallel
+def _workers() -> int:
+    return int(os.environ.get("MS_WORKER_NUM", 1))
+
+
+def check_request(config: Config, size: int) -> None:
+    """Refuses what this machine and `size` workers cannot run."""
+    parallel, on_ascend = config.parallel, uses_ascend(config)
     if not on_ascend and parallel.mp * parallel.pp > 1:
         raise UserError(
             "parallel: a CPU trains data-parallel only. Add parallel.mp=1 parallel.pp=1 "
@@ -116,7 +124,6 @@ def _start_card(config: Config, size: int) -> Chip:
 
     pool = f"{settings.max_memory_gb or chip.pool_gb:g}GB"
     ms.runtime.set_memory(max_size=pool)
-    ms.set_context(jit_config={"jit_level": settings.jit_level})
     ms.device_context.ascend.op_precision.precision_mode("must_keep_origin_dtype")
     if settings.operator_timeout:
         ms.device_context.ascend.op_debug.execute_timeout(settings.operator_timeout)

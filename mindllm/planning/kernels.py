@@ -6,6 +6,8 @@ from mindllm.config.schema import Config
 from mindllm.families.architecture import Architecture
 from mindllm.planning.chips import Chip
 
+ALIBI_ROWS = 1024  # for longer causal rows, flash attention takes only the last rows of the bias
+
 
 @dataclass(frozen=True)
 class Kernels:

@@ -1,10 +1,13 @@
 """Arithmetic checks of a layout, made before anything is compiled."""
 
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 
+from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.families.architecture import Architecture
 from mindllm.families.axes import mesh_axes, parts
+from mindllm.families.placement import is_frozen, parameter_specs
 from mindllm.planning.chips import CHIPS
 
 Mistake = tuple[str, str]  # the key to change, and what is wrong
@@ -12,7 +15,7 @@ Mistake = tuple[str, str]  # the key to change, and what is wrong
 
 def check_layout(config: Config, arch: Architecture) -> list[Mistake]:
     """Everything that makes this model impossible to run with these settings, each with the valid choices."""
-    return [*_model(config, arch), *_stages(config, arch), *_batch(config), *_device(config)]
+    return [*_model(config, arch), *_stages(config, arch), *_batch(config), *_device(config), *_frozen(config, arch)]
 
 
 def _model(config: Config, arch: Architecture) -> Iterator[Mistake]:
@@ -29,6 +32,20 @@ def _model(config: Config, arch: Architecture) -> Iterator[Mistake]:
         yield "parallel.sequence", f"rows of {length} tokens cannot be split {parallel.mp} ways; {remedy}"
     if arch.position_scheme == "learned" and length > arch.positions:
         yield "data.seq_length", f"the model has {arch.positions} learned positions; choose at most that many"
+
+
+def _frozen(config: Config, arch: Architecture) -> Iterator[Mistake]:
+    patterns, specs = config.train.freeze, parameter_specs(arch, ParallelConfig()).values()
+    for pattern in patterns:
+        if not any(is_frozen(spec, [pattern]) for spec in specs):
+            yield "train.freeze", f"{pattern!r} matches no tensor; write, say, 'embedding.*' or 'layers.0.attention.*'"
+    for spec in specs:
+        if len({any(fnmatchcase(tensor.name, pattern) for pattern in patterns) for tensor in spec.tensors}) > 1:
+            names = " and ".join(tensor.name for tensor in spec.tensors)
+            yield "train.freeze", f"{names} are trained as one matrix; freeze both or neither"
+            break
+    if all(is_frozen(spec, patterns) for spec in specs):
+        yield "train.freeze", "every tensor is frozen; leave some to train"
 
 
 def _stages(config: Config, arch: Architecture) -> Iterator[Mistake]:

@@ -41,13 +41,13 @@ class Engine:
         self._config, self._world = config, world
         self._build = Builder.create(config, arch, world)
         self._exchange = Exchange(config, arch, world)
-        self._blank = blank_inputs(config, config.train.global_batch // config.parallel.dp)
+        self._blank = blank_inputs(config, config.accumulation)
         self._sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
         self._queue_name = f"mindllm_{world.rank}"
         self._profiler: Any = None
         self.cell = Step(self._build, self._exchange, world)
         if self._sinks:
-            self.cell = QueuedStep(self.cell, self._blank, config.parallel.dp, self._queue_name)
+            self.cell = QueuedStep(self.cell, self._blank, self._queue_name)
         self.cell.set_train()
         self.parameters = {parameter.name: parameter for parameter in self.cell.get_parameters()}
         for notice in self._build.kernels.notices:

@@ -75,11 +75,10 @@ class Exchange:
                 yield from shard.pieces(moment, read(f"{moment}.{name}"))
 
     def inputs(self, batch: Batch, step: int) -> Inputs:
-        if not self._arch.dropout:
-            return decoder_inputs(batch)
         rows, length = batch.input_ids.shape
         first = self._world.dp_rank * rows
-        return decoder_inputs(batch, dropout_keys(self._config.seed, step, range(first, first + rows), length))
+        keys = dropout_keys(self._config.seed, step, range(first, first + rows), length) if self._arch.dropout else None
+        return decoder_inputs(batch, self._config.accumulation, keys)
 
     def controls(self, controls: Controls, tokens: int) -> dict[str, np.ndarray]:
         """The values of the step's control parameters. `tokens` counts this rank's rows."""
@@ -106,7 +105,9 @@ class Exchange:
         bad = np.flatnonzero(~np.isfinite(squares))
         culprit = self.trained[bad[-1] if bad.size else squares.argmax()].spec.name if overflow else None
         tokens = round(tokens_high) * _DIGIT + round(tokens_low)
-        return StepResult(loss, math.inf if saturated else float(norm), overflow, not applied, stop > 0, tokens, culprit)
+        return StepResult(
+            loss, math.inf if saturated else float(norm), overflow, not applied, stop > 0, tokens, culprit
+        )
 
 
 _DIGIT = 4096  # token counts travel as two digits, so that their fp32 sum over ranks is exact

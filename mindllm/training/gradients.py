@@ -5,6 +5,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, mint, ops
 
 from mindllm._mindspore import empty_parameter
+from mindllm.families.placement import Shard
 from mindllm.model.builder import Builder
 from mindllm.model.decoder import Decoder, over_micro_batches
 from mindllm.model.layers import Layer
@@ -25,12 +26,22 @@ def _widen(gradient: Tensor) -> Tensor:
 class PartitionedGradients(Layer):
     """The partitioner sums over micro-batches, ranks and stages."""
 
-    def __init__(self, build: Builder, weights: ParameterTuple) -> None:
+    def __init__(self, build: Builder, shards: list[Shard]) -> None:
         super().__init__()
         self.network = over_micro_batches(build, build.config.accumulation)
         self.network.set_grad()
-        self.weights = weights
-        self.accumulators = _accumulators(weights, build.config.accumulation)
+        # The partitioner wants the gradients and accumulators of every stage, and then removes the other stages'.
+        self.weights = ParameterTuple(weight for weight in build.parameters.values() if weight.requires_grad)
+        self.accumulators = _accumulators(self.weights, build.config.accumulation)
+        names = [weight.name for weight in self.weights]
+        self.own = tuple(names.index(shard.spec.name) for shard in shards)
+        self.tied, self.join_twins = -1, None
+        for shard in shards:
+            if len(shard.twins) > 1:
+                group = "tied_{}_{}".format(*shard.twins)
+                ms.communication.create_group(group, shard.twins)
+                self.tied = names.index(shard.spec.name)
+                self.join_twins = ops.AllReduce(group=group).add_prim_attr("group_rank_ids", shard.twins)
         self.reduced_apart = build.parallel.shard_optimizer
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
 
@@ -44,9 +55,15 @@ class PartitionedGradients(Layer):
     def construct(self, scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Gradients]:
         loss = self.network(*inputs)
         gradients = self.grad(self.network, self.weights)(*inputs, ops.ones_like(loss) * scale)
-        if self.accumulators:
-            return loss, self.each(self.drain, self.accumulators, gradients)
-        return loss, self.each(_widen, gradients)
+        if not self.accumulators:
+            return loss, self.each(_widen, gradients)
+        gradients = self.each(self.drain, self.accumulators, gradients)
+        own = tuple(gradients[index] for index in self.own)
+        if self.join_twins is None:
+            return loss, own
+        # It waits for all gradients: any sooner, and the last stage could block before its last send.
+        joined = self.join_twins(ops.depend(gradients[self.tied], own))
+        return loss, tuple(joined if index == self.tied else gradients[index] for index in self.own)
 
 
 class SummedGradients(Layer):
@@ -57,7 +74,7 @@ class SummedGradients(Layer):
         self.network = Decoder(build)
         self.network.set_grad()
         self.weights = weights
-        self.count, self.rows = build.config.accumulation, build.rows
+        self.count = build.config.accumulation
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
         self.all_reduce = ops.AllReduce() if workers > 1 else None
         ends = np.cumsum([weight.size for weight in weights]).tolist()
@@ -68,14 +85,11 @@ class SummedGradients(Layer):
         loss = self.network(*inputs)
         return loss, self.each(_widen, self.grad(self.network, self.weights)(*inputs, scale))
 
-    def rows_of(self, index: Tensor, column: Tensor) -> Tensor:
-        return ops.gather(ops.reshape(column, (self.count, self.rows, *column.shape[1:])), index, 0)
-
     def accumulate(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
         total, sums = self.no_loss, self.each(_zeros, self.weights)
         index = self.first
         while index < self.count:  # a loop in the graph, so that compiling does not grow with the count
-            loss, gradients = self.micro_batch(scale, self.each(ops.partial(self.rows_of, index), inputs))
+            loss, gradients = self.micro_batch(scale, self.each(ops.partial(_line, index), inputs))
             total, sums = total + loss, self.each(ops.add, sums, gradients)
             index = index + 1
         return total, sums
@@ -89,6 +103,10 @@ class SummedGradients(Layer):
                 ops.reshape(flat[spans[i][0] : spans[i][1]], gradients[i].shape) for i in range(len(spans))
             )
         return loss, gradients
+
+
+def _line(index: Tensor, column: Tensor) -> Tensor:
+    return ops.gather(column, index, 0)
 
 
 def _zeros(weight: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Step(Layer):
         super().__init__()
         weights = ParameterTuple(build.parameters[shard.spec.name] for shard in exchange.trained)
         if world.partitioned:
-            self.gradients = PartitionedGradients(build, weights)
+            self.gradients = PartitionedGradients(build, exchange.trained)
         else:
             self.gradients = SummedGradients(build, weights, world.size)
         self.optimizer = AdamW(build, weights)
@@ -74,12 +74,11 @@ class Step(Layer):
 class QueuedStep(Layer):
     """A step that takes its batch from the card's data queue."""
 
-    def __init__(self, step: Step, blank: Inputs, dp: int, queue: str) -> None:
+    def __init__(self, step: Step, blank: Inputs, queue: str) -> None:
         super().__init__()
-        # The partitioner wants the global shapes, although the queue holds only this rank's rows.
-        shapes = [(column.shape[0] * dp, *column.shape[1:]) for column in blank]
+        types, shapes = [Tensor(column).dtype for column in blank], [column.shape for column in blank]
         self.step = step
-        self.take = ops.GetNext([Tensor(column).dtype for column in blank], shapes, len(blank), queue)
+        self.take = ops.GetNext(types, shapes, len(blank), queue)
         self.add_flags(sink_mode=True)
 
     def construct(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,0 +1,5 @@
+"""Proving and costing the Ascend graphs on a machine that has no NPU."""
+
+from mindllm.rehearsal.proof import rehearse
+
+__all__ = ["rehearse"]

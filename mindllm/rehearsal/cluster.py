@@ -1,0 +1,64 @@
+"""All ranks of a job, replayed in one process. Weights and batches reach them as they reach real ranks."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mindllm.config.schema import Config
+from mindllm.data.batch import Batch
+from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import Piece, TensorSource
+from mindllm.model.feed import decoder_inputs
+from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
+from mindllm.rehearsal.fused import broken_limits
+from mindllm.rehearsal.graph import Graph
+from mindllm.rehearsal.interpreter import Interpreter, ReplayError, place, unknown_operators
+from mindllm.rehearsal.network import run_together
+from mindllm.training.exchange import Controls, Exchange, StepResult, count_tokens
+
+
+def check_graph(compiled: CompiledRank, graph: Graph) -> None:
+    """Refuses a graph that a kernel would refuse, or that holds an operator which the replay does not know."""
+    rank, chip = compiled.world.rank, compiled.world.chip
+    for node in unknown_operators(graph):
+        raise ReplayError(f"rank {rank}: the replay does not know the operator {node.operator}, in {place(node)}")
+    for node, need in broken_limits(graph, bool(chip and chip.first_generation)):
+        raise ReplayError(f"rank {rank}: {node.operator} in {place(node)} needs {need}")
+
+
+class Cluster:
+    def __init__(self, config: Config, arch: Architecture, compiled: Sequence[CompiledRank] | None = None) -> None:
+        self._config = config
+        self.compiled = compiled or compile_ranks(config, arch, range(config.parallel.cards), evaluation=True)
+        for rank in self.compiled:
+            for graph in filter(None, (rank.step, rank.evaluation)):
+                check_graph(rank, graph)
+        self.exchanges = [Exchange(config, arch, rank.world) for rank in self.compiled]
+        self.interpreters = [Interpreter(rank.world.rank, rank.world.saturates) for rank in self.compiled]
+
+    def load(self, source: TensorSource) -> None:
+        for exchange, interpreter in zip(self.exchanges, self.interpreters, strict=True):
+            interpreter.parameters |= {name: values.copy() for name, values in exchange.state(source)}
+
+    def pieces(self, rank: int, *, replicas: bool = False) -> Iterator[Piece]:
+        """What this rank would save; with `replicas`, all that it holds."""
+        parameters = self.interpreters[rank].parameters
+        return self.exchanges[rank].pieces(lambda name: parameters[name].copy(), replicas=replicas)
+
+    def step(self, batches: Sequence[Batch], controls: Controls) -> list[StepResult]:
+        """Every rank's result, from one batch for each data-parallel rank."""
+        runs = []
+        for rank, exchange, interpreter in zip(self.compiled, self.exchanges, self.interpreters, strict=True):
+            batch = batches[rank.world.dp_rank]
+            interpreter.parameters |= exchange.controls(controls, count_tokens(batch))
+            runs.append(interpreter.run(rank.step, exchange.inputs(batch, controls.step)))
+        return [exchange.result(outputs) for exchange, outputs in zip(self.exchanges, run_together(runs), strict=True)]
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        """The forward graph's loss, from one batch of a micro-batch a stage for each data-parallel rank."""
+        parallel, runs = self._config.parallel, []
+        for rank, interpreter in zip(self.compiled, self.interpreters, strict=True):
+            assert rank.evaluation
+            runs.append(interpreter.run(rank.evaluation, decoder_inputs(batches[rank.world.dp_rank], parallel.pp)))
+        shares = [rank.world.loss_share(parallel) for rank in self.compiled]
+        return float(np.sum([share * loss for share, loss in zip(shares, run_together(runs), strict=True) if share]))

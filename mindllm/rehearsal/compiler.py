@@ -1,0 +1,56 @@
+"""Compiles ranks with MindSpore's Ascend partitioner, on placeholder libraries."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mindllm.config.schema import Config
+from mindllm.families.architecture import Architecture
+from mindllm.parallel.setup import join, set_mode
+from mindllm.parallel.world import World
+from mindllm.planning.chips import find_chip
+from mindllm.rehearsal.graph import Graph, from_mindir
+from mindllm.rehearsal.placeholders import SOC_VARIABLE, placeholder_folder
+from mindllm.rehearsal.processes import run_apart
+
+
+@dataclass(frozen=True)
+class CompiledRank:
+    world: World
+    step: Graph
+    evaluation: Graph | None
+
+
+def compile_ranks(
+    config: Config, arch: Architecture, ranks: Iterable[int], *, evaluation: bool = False, out: Path | None = None
+) -> list[CompiledRank]:
+    """The graphs that `train` would run on these ranks. With `out`, each step is saved there as MindIR."""
+    libraries = os.pathsep.join(filter(None, [str(placeholder_folder()), os.environ.get("LD_LIBRARY_PATH")]))
+    environment = {"LD_LIBRARY_PATH": libraries, SOC_VARIABLE: find_chip(config.chip).soc_name}
+    folder = out.resolve() if out else None
+    tasks = {f"compiling rank {rank}": partial(_compile, config, arch, rank, evaluation, folder) for rank in ranks}
+    return run_apart(tasks, environment, at_once=1 if out else None)  # full-size graphs take gigabytes each
+
+
+def _compile(config: Config, arch: Architecture, rank: int, evaluation: bool, out: Path | None) -> CompiledRank:
+    import mindspore as ms
+
+    from mindllm._mindspore import compiled_graph, start_simulated_communication
+    from mindllm.training.engine import Engine
+
+    size = config.parallel.cards
+    # Set after the import, or MindSpore does not ask the placeholders for the chip's name.
+    os.environ.update(MS_SIMULATION_LEVEL="0", RANK_SIZE=str(size), RANK_ID=str(rank))
+    set_mode(config)
+    ms.set_device("Ascend")
+    start_simulated_communication()
+    world = join(config, rank, size, find_chip(config.chip))
+    engine = Engine(config, arch, world)
+    engine.compile()
+    step = compiled_graph(engine.cell)
+    if out:
+        (out / f"rank_{rank}.mindir").write_bytes(step.SerializeToString())
+    forward = from_mindir(compiled_graph(engine.evaluator.cell)) if evaluation else None
+    return CompiledRank(world, from_mindir(step), forward)

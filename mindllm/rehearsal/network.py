@@ -1,0 +1,109 @@
+"""Simulated collectives between replayed ranks. Each rank blocks on them in the order of its graph."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from mindllm.rehearsal.interpreter import ReplayError, Request, Run, place
+
+_REDUCTIONS = {"sum": np.add, "max": np.maximum}
+
+
+def run_together(runs: Sequence[Run]) -> list[Any]:
+    """Each rank's result."""
+    return _Network(runs).finish()
+
+
+class _Network:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+        self._results: list[Any] = [None] * len(runs)
+        self._waiting: dict[int, Request] = {}
+        self._in_flight: dict[tuple[int, int], deque[Request]] = defaultdict(deque)
+
+    def finish(self) -> list[Any]:
+        for rank in range(len(self._runs)):
+            self._resume(rank, None)
+        while self._waiting:
+            if not any(self._serve(rank) for rank in sorted(self._waiting)):
+                raise ReplayError("\n".join(["deadlock:", *self._positions(), *self._undelivered()]))
+        if undelivered := self._undelivered():
+            raise ReplayError("\n".join(undelivered))
+        return self._results
+
+    def _resume(self, rank: int, answer: np.ndarray | None) -> None:
+        try:
+            self._waiting[rank] = self._runs[rank].send(answer)
+        except StopIteration as end:
+            self._waiting.pop(rank, None)
+            self._results[rank] = end.value
+
+    def _serve(self, rank: int) -> bool:
+        """Completes the operator that `rank` waits at, if its peers have come far enough."""
+        request = self._waiting[rank]
+        attributes = request.node.attributes
+        if request.node.operator == "Send":
+            copy = Request(request.node, request.operand.copy(), request.type)
+            self._in_flight[rank, attributes["dst_global_rank"]].append(copy)
+            self._resume(rank, request.operand)
+            return True
+        if request.node.operator == "Receive":
+            source = attributes["src_global_rank"]
+            if not self._in_flight[source, rank]:
+                return False
+            sent = self._in_flight[source, rank].popleft()
+            if sent.type != request.type:
+                raise _mismatch({source: sent, rank: request})
+            self._resume(rank, sent.operand)
+            return True
+        group = _group(request)
+        if rank not in group:
+            raise ReplayError(f"{_describe(rank, request)}, a group that it is not in")
+        requests = {peer: self._waiting[peer] for peer in group if peer in self._waiting}
+        if len(requests) < len(group) or any(_group(other) != group for other in requests.values()):
+            return False
+        if len({(r.node.operator, r.node.attributes.get("op"), r.type) for r in requests.values()}) > 1:
+            raise _mismatch(requests)
+        for peer, answer in zip(group, _collective(request, [r.operand for r in requests.values()]), strict=True):
+            self._resume(peer, answer.copy())
+        return True
+
+    def _positions(self) -> list[str]:
+        return [
+            f"  {_describe(rank, self._waiting[rank])}" if rank in self._waiting else f"  rank {rank} has finished"
+            for rank in range(len(self._runs))
+        ]
+
+    def _undelivered(self) -> list[str]:
+        return [
+            f"  {_describe(source, requests[0])}, which rank {target} never receives"
+            for (source, target), requests in self._in_flight.items()
+            if requests
+        ]
+
+
+def _group(request: Request) -> tuple[int, ...]:
+    return () if request.node.operator in ("Send", "Receive") else tuple(request.node.attributes["group_rank_ids"])
+
+
+def _collective(request: Request, operands: list[np.ndarray]) -> list[np.ndarray]:
+    if request.node.operator == "AllGather":
+        return [np.concatenate(operands)] * len(operands)
+    with np.errstate(all="ignore"):
+        total = np.asarray(reduce(_REDUCTIONS[request.node.attributes["op"]], operands))
+    return np.split(total, len(operands)) if request.node.operator == "ReduceScatter" else [total] * len(operands)
+
+
+def _describe(rank: int, request: Request) -> str:
+    node, (shape, dtype) = request.node, request.type
+    peers = {"Send": "to rank {dst_global_rank}", "Receive": "from rank {src_global_rank}"}
+    peer = peers.get(node.operator, "over ranks {group_rank_ids}").format_map(node.attributes)
+    return f"rank {rank} is at {node.operator} of {dtype}{list(shape)} {peer}, in {place(node)}"
+
+
+def _mismatch(requests: dict[int, Request]) -> ReplayError:
+    lines = [f"  {_describe(rank, request)}" for rank, request in requests.items()]
+    return ReplayError("\n".join(["mismatched communication:", *lines]))

@@ -1,0 +1,117 @@
+"""`mindllm rehearse`: every rank's Ascend graph, replayed and held to one CPU device."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mindllm import console
+from mindllm.checkpoint import InitialWeights
+from mindllm.config.schema import Config
+from mindllm.families.architecture import Architecture
+from mindllm.planning.chips import find_chip
+from mindllm.planning.kernels import choose_kernels
+from mindllm.rehearsal.cluster import Cluster
+from mindllm.rehearsal.comparison import TOLERANCE, Comparison, relative_difference
+from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
+from mindllm.rehearsal.interpreter import ReplayError
+from mindllm.rehearsal.reference import (
+    STEPS,
+    Outcome,
+    Reference,
+    evaluation_batches,
+    for_comparison,
+    one_device,
+    trial_batches,
+    trial_controls,
+)
+from mindllm.rehearsal.shrink import describe, shrink
+from mindllm.training.exchange import ACCUMULATOR
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    layout: str
+    ranks: int
+    failure: str | None
+    largest: dict[str, float]  # difference from one device, of each kind
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+    def as_json(self) -> dict[str, Any]:
+        differences = {
+            f"max_{kind.replace(' ', '_')}_difference": value if math.isfinite(value) else None
+            for kind, value in self.largest.items()
+        }
+        return {"passed": self.passed, "ranks": self.ranks, **differences, "failure": self.failure, "notes": self.notes}
+
+    def summary(self) -> str:
+        if self.failure:
+            return "\n".join([*self.notes, f"Rehearsal FAILED on {self.layout}: {self.failure}"])
+        largest = ", ".join(f"{kind} {value:.1e}" for kind, value in self.largest.items())
+        verdict = [
+            f"Rehearsal passed on {self.layout}: {STEPS} steps and an evaluation match one CPU device, and every rank "
+            "skips an overflow.",
+            f"Largest differences (the bound is {TOLERANCE:.0e}): {largest}.",
+            "This proves the partitioned maths and the order of communication. No NPU kernel or HCCL call has run.",
+        ]
+        return "\n".join(self.notes + verdict)
+
+
+def rehearse(config: Config, arch: Architecture, *, as_is: bool = False) -> Rehearsal:
+    notes = list(choose_kernels(config, arch, find_chip(config.chip)).notices)
+    if not as_is:
+        config, arch, shrunk = shrink(config, arch)
+        notes += shrunk
+    config = for_comparison(config)
+    with console.phase(f"Compiling {config.parallel.cards} rank(s) for Ascend"):
+        compiled = compile_ranks(config, arch, range(config.parallel.cards), evaluation=True)
+    with console.phase("Running one CPU device"):
+        reference = one_device(config, arch)
+    with console.phase("Replaying"):
+        return replay(config, arch, compiled, reference, notes)
+
+
+def replay(
+    config: Config, arch: Architecture, compiled: list[CompiledRank], reference: Reference, notes: list[str]
+) -> Rehearsal:
+    comparison, failure = Comparison(config.optimizer), None
+    try:
+        _put_through_trial(Cluster(config, arch, compiled), config, arch, reference, comparison)
+    except ReplayError as error:
+        failure = str(error)
+    return Rehearsal(describe(config.parallel), len(compiled), failure, comparison.largest, notes)
+
+
+def _put_through_trial(
+    cluster: Cluster, config: Config, arch: Architecture, reference: Reference, comparison: Comparison
+) -> None:
+    cluster.load(InitialWeights(arch, config.seed))
+    for step, expected in enumerate(reference.steps, 1):
+        if step == STEPS:  # the last step then shows that the overflow left nothing behind
+            _force_overflow(cluster, config, arch, step)
+        results = cluster.step(trial_batches(config, arch, step), trial_controls(config, step))
+        outcomes = [Outcome(result, list(cluster.pieces(rank, replicas=True))) for rank, result in enumerate(results)]
+        differences = comparison.differences(outcomes, expected)
+        if any(result.tokens != expected.result.tokens for result in results):
+            differences.append(f"the ranks count {[r.tokens for r in results]} tokens, not {expected.result.tokens}")
+        if differences:
+            raise ReplayError("\n  ".join([f"at step {step},", *differences]))
+    loss = cluster.evaluate(evaluation_batches(config, arch))
+    if not relative_difference(loss, reference.evaluation) <= TOLERANCE:
+        raise ReplayError(f"the evaluation loss is {loss:.7g}, and {reference.evaluation:.7g} on one device")
+
+
+def _force_overflow(cluster: Cluster, config: Config, arch: Architecture, step: int) -> None:
+    """Plants one infinity on rank 0: in an accumulator, where only its stage can see it, or else in its batch."""
+    batches = trial_batches(config, arch, step)
+    accumulator = f"{ACCUMULATOR}.{cluster.exchanges[0].trained[0].spec.name}"
+    cluster.interpreters[0].parameters.get(accumulator, batches[0].loss_weights).flat[0] = np.inf
+    results = cluster.step(batches, trial_controls(config, step))
+    unaware = [rank for rank, result in enumerate(results) if not (result.overflow and result.skipped)]
+    if unaware:
+        raise ReplayError(f"a gradient overflowed on rank 0, but ranks {unaware} did not skip the step")

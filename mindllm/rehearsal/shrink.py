@@ -1,0 +1,87 @@
+"""A model small enough to replay, with the layout and the options of the real one."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from mindllm.config.cluster import FusedConfig, ParallelConfig
+from mindllm.config.schema import Config
+from mindllm.families.architecture import Architecture
+from mindllm.families.axes import stage_layers
+from mindllm.families.placement import padded_vocab
+from mindllm.planning.chips import find_chip
+from mindllm.planning.kernels import ALIBI_ROWS, choose_kernels
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+MAX_CARDS = 16  # each rank takes seconds to compile
+
+
+def changed(settings: Settings, **changes: Any) -> Settings:
+    """A copy with other values. A dict changes the keys of a block."""
+    blocks = {key: changed(getattr(settings, key), **new) for key, new in changes.items() if isinstance(new, dict)}
+    return settings.model_copy(update=changes | blocks)
+
+
+def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tuple[Config, Architecture, list[str]]:
+    """The small job, and a note for each thing in which it differs from the real one."""
+    parallel = _layout(config.parallel, arch.layers, max_cards)
+    kernels = choose_kernels(config, arch, find_chip(config.chip))
+    small = _architecture(arch, parallel, is_padded=padded_vocab(arch, config.parallel) > arch.vocab)
+
+    # Past this length, flash attention takes ALiBi in another form.
+    is_long = arch.position_scheme == "alibi" and kernels.flash_attention and not config.data.isolates_samples
+    length = ALIBI_ROWS + 16 if is_long and config.data.seq_length > ALIBI_ROWS else 16
+    length = math.ceil(length / parallel.mp) * parallel.mp
+    micro_batch = min(config.micro_batch, 2)
+    micro_batches = min(config.accumulation, parallel.pp + 1)  # one more than fills the pipeline
+    shrunk = changed(
+        config,
+        parallel=parallel,
+        data={"seq_length": length},
+        train={"micro_batch": micro_batch, "global_batch": parallel.dp * micro_batch * micro_batches},
+        ascend={"fused": FusedConfig(**{name: on for name, on in asdict(kernels).items() if name != "notices"})},
+    )
+    notes = [
+        f"Shrunk to {small.layers} layers of width {small.hidden} with {small.heads} heads, a vocabulary of "
+        f"{small.vocab}, and {micro_batches} x {micro_batch} rows of {length} tokens a rank."
+    ]
+    if parallel.cards < config.parallel.cards:
+        notes.append(
+            f"The layout was shrunk too, from {describe(config.parallel)} to {describe(parallel)}, so the real one "
+            "is not itself proven. `mindllm compile` builds it."
+        )
+    return shrunk, replace(small, positions=length), notes
+
+
+def describe(parallel: ParallelConfig) -> str:
+    return f"dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp}"
+
+
+def _layout(parallel: ParallelConfig, layers: int, max_cards: int) -> ParallelConfig:
+    degrees = {"dp": parallel.dp, "pp": parallel.pp, "mp": parallel.mp}
+    while math.prod(degrees.values()) > max_cards:
+        name = "dp" if degrees["dp"] > 2 else max(degrees, key=lambda name: degrees[name])
+        degrees[name] = math.ceil(degrees[name] / 2)
+    counts = [len(stage) for stage in stage_layers(layers, parallel)]
+    # Uneven stages stay uneven, and a single stage keeps a layer that feeds another.
+    kept = [1 + (count > min(counts)) for count in counts[-degrees["pp"] :]] if degrees["pp"] > 1 else [min(layers, 2)]
+    return changed(parallel, **degrees, stage_layers=tuple(kept))
+
+
+def _architecture(arch: Architecture, parallel: ParallelConfig, is_padded: bool) -> Architecture:
+    is_power_of_two = arch.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
+    kv_heads = parallel.mp * (2 if is_power_of_two else 3)
+    heads = kv_heads * min(arch.heads // arch.kv_heads, 2)
+    cards = parallel.dp * parallel.mp
+    return replace(
+        arch,
+        layers=sum(parallel.stage_layers or ()),
+        heads=heads,
+        kv_heads=kv_heads,
+        hidden=heads * 16,
+        ffn=24 * cards,
+        vocab=20 * cards + is_padded,
+    )
