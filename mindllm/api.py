@@ -46,13 +46,15 @@ def prepare(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     return Result(prepared.summary(), **prepared.as_json())
 
 
-def show(config: ConfigSource, overrides: Sequence[str] = (), *, rows: int = 2, step: int | None = None) -> Result:
+def show(
+    config: ConfigSource, overrides: Sequence[str] = (), *, rows: int | None = None, step: int | None = None
+) -> Result:
     """The first rows of the training data, unshuffled, or the rows of one step."""
     job = Job.load(config, overrides)
     model = job.open()
     prepared = job.prepare(model)
     shown = data.show(
-        prepared.train or next(iter(prepared.eval.values())), job.config, model.tokenizer, rows=rows, step=step
+        prepared.train or next(iter(prepared.eval.values())), job.config, model.tokenizer, count=rows, step=step
     )
     return Result(shown.summary(), **shown.as_json())
 

@@ -1,5 +1,6 @@
 """Weights on disk: our own checkpoints, and import and export of other formats."""
 
+from mindllm.checkpoint.adaptation import adapt
 from mindllm.checkpoint.arrays import DamagedFile
 from mindllm.checkpoint.history import latest_checkpoint
 from mindllm.checkpoint.initial import InitialWeights
@@ -14,6 +15,7 @@ __all__ = [
     "InitialWeights",
     "Saver",
     "Weights",
+    "adapt",
     "latest_checkpoint",
     "open_checkpoint",
     "open_weights",

@@ -144,7 +144,7 @@ def tile_exactly(regions: Sequence[Region], shape: Shape) -> bool:
     return bool(inside and overlaps.sum() == len(regions) and (stops - starts).prod(axis=1).sum() == math.prod(shape))
 
 
-def row_blocks(shape: Shape, elements: int = 1 << 24) -> Iterator[Region]:
+def row_blocks(shape: Shape, elements: int = 1 << 22) -> Iterator[Region]:
     """Regions of whole rows that cover an array, each small enough to hold in memory."""
     rows = max(1, elements // math.prod(shape[1:]))
     for start in range(0, shape[0], rows):

@@ -2,21 +2,35 @@
 
 from pathlib import Path
 
-from mindllm import storage
+from mindllm.checkpoint.description import CONFIG
+from mindllm.tokenizers import Tokenizer
 
 SOURCE = "source"  # their folder within a checkpoint
 
-_PATTERNS = ("*.py", "config.json", "generation_config.json")
+_MODELLING = ("*.py", CONFIG, "generation_config.json")
+_VOCABULARIES = ("*.model", "tokenizer.json")
 
 
-def copy_modelling_files(source: Path, checkpoint: Path) -> None:
-    for path in modelling_files(source):
-        storage.copy_file(path, checkpoint / SOURCE / path.name)
+def source_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """Those of a Hugging Face folder, or those that a checkpoint carries. A vocabulary comes only if it is in use."""
+    home = folder / SOURCE if (folder / SOURCE / CONFIG).is_file() else folder
+    if not (home / CONFIG).is_file():
+        return {}
+    vocabularies = _read(home, _VOCABULARIES)
+    in_use = tokenizer is not None and tokenizer.files[tokenizer.model_file] in vocabularies.values()
+    return _read(home, _MODELLING) | (vocabularies if in_use else {})
 
 
-def modelling_files(folder: Path) -> list[Path]:
-    """Those of a Hugging Face folder, or those that a checkpoint carries."""
-    home = folder / SOURCE if (folder / SOURCE).is_dir() else folder
-    if not (home / "config.json").is_file():
-        return []
-    return sorted(path for pattern in _PATTERNS for path in home.glob(pattern) if path.is_file())
+def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """The source's files and the tokenizer's. A vocabulary keeps the name that the source's own code looks for."""
+    source = source_files(folder, tokenizer)
+    if tokenizer is None:
+        return source
+    own = dict(tokenizer.files)
+    if own[tokenizer.model_file] in source.values():
+        del own[tokenizer.model_file]
+    return source | own
+
+
+def _read(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for each in patterns for path in sorted(folder.glob(each)) if path.is_file()}

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from mindllm.checkpoint import history, huggingface, mindformers
-from mindllm.checkpoint.adapt import adapt, adapted_architecture
+from mindllm.checkpoint.adaptation import adapt, adapted_architecture
 from mindllm.checkpoint.description import read_description
 from mindllm.checkpoint.native import MANIFEST, open_checkpoint
 from mindllm.checkpoint.weights import Weights

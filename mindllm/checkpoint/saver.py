@@ -1,31 +1,27 @@
 """Saves checkpoints in the background while training goes on."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from mindllm import storage
 from mindllm.checkpoint import history
-from mindllm.checkpoint.companions import copy_modelling_files
+from mindllm.checkpoint.companions import SOURCE, source_files
 from mindllm.checkpoint.native import part_marker, write_manifest, write_part
 from mindllm.checkpoint.tables import listed
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import Piece
+from mindllm.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
 PART_TIMEOUT = 3600.0  # seconds that rank 0 waits for the other ranks' parts
-
-
-class Saveable(Protocol):
-    def save(self, folder: Path) -> object: ...
 
 
 class Saver:
@@ -35,15 +31,18 @@ class Saver:
         self,
         config: Config,
         arch: Architecture,
-        tokenizer: Saveable,
+        tokenizer: Tokenizer,
         *,
         rank: int = 0,
         ranks: int = 1,
         source: Path | None = None,
     ) -> None:
-        self._config, self._arch, self._tokenizer = config, arch, tokenizer
+        self._config, self._arch = config, arch
         self._rank, self._ranks = rank, ranks
-        self._extras = self._collect_extras(source) if rank == 0 else {}
+        # Read now, as the source may be a checkpoint that this run will prune.
+        carried = source_files(source, tokenizer) if source and rank == 0 else {}
+        self._extras = {f"{SOURCE}/{name}": content for name, content in carried.items()}
+        self._extras |= {**tokenizer.files, "config.yaml": dump_config(config).encode()}
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -65,16 +64,6 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def _collect_extras(self, source: Path | None) -> dict[str, bytes]:
-        """Read once, at the start: the source may be a checkpoint that this run will prune."""
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            self._tokenizer.save(folder)
-            if source is not None:
-                copy_modelling_files(source, folder)
-            extras = {str(f.relative_to(folder)): f.read_bytes() for f in sorted(folder.rglob("*")) if f.is_file()}
-        return extras | {"config.yaml": dump_config(self._config).encode()}
-
     def _write(self, folder: Path, step: int, pieces: list[Piece], state: dict[str, Any]) -> None:
         if history.is_complete(folder):
             raise RunError(f"{folder} already holds a checkpoint.")
@@ -82,9 +71,7 @@ class Saver:
             write_part(folder, self._rank, pieces)
             pieces.clear()
             if self._rank == 0:
-                for name, content in self._extras.items():
-                    with storage.atomic_write(folder / name) as file:
-                        file.write(content)
+                storage.write_files(folder, self._extras)
                 self._await_parts(folder)
                 write_manifest(folder, self._ranks, self._arch, state, step=step, extras=self._extras)
         except (OSError, RunError) as error:

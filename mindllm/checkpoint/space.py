@@ -1,21 +1,23 @@
 """Whether the disk will hold a run's checkpoints."""
 
-from collections.abc import Collection
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint import history
+from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
-from mindllm.families.tensors import STATE_KINDS, logical_tensors
+from mindllm.families.placement import is_frozen, parameter_specs
+from mindllm.families.tensors import STATE_KINDS
 
 
-def checkpoint_bytes(arch: Architecture, frozen: Collection[str]) -> int:
+def checkpoint_bytes(arch: Architecture, frozen: Sequence[str]) -> int:
     return sum(
-        4 * spec.size * (1 if any(fnmatchcase(name, pattern) for pattern in frozen) else len(STATE_KINDS))
-        for name, spec in logical_tensors(arch).items()
+        4 * tensor.size * (1 if is_frozen(spec, frozen) else len(STATE_KINDS))
+        for spec in parameter_specs(arch, ParallelConfig()).values()
+        for tensor in spec.tensors
     )
 
 

@@ -1,13 +1,34 @@
 """The `train` and `optimizer` blocks."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from mindllm.config.section import Section, refuse_both
 
 Precision = Literal["fp32", "fp16", "bf16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _step_range(text: str) -> range:
+    found = re.fullmatch(r"([1-9]\d*)(?:\s*-\s*(\d+))?", text)
+    if not found or not (steps := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise ValueError(f"expected a step or a range of steps such as 1200-1260, found {text!r}")
+    return steps
+
+
+def _checked_range(value: object) -> str:
+    _step_range(str(value))
+    return str(value)
 
 
 class LossScaleConfig(Section):
@@ -38,6 +59,14 @@ class TrainConfig(Section):
     """`pynative` runs operator by operator on one device, for debugging."""
     eval_every: PositiveInt | Literal["epoch"] | None = None
     """Steps between evaluations on the held-out data, which is always evaluated at the start and the end."""
+    skip_steps: tuple[Annotated[str, BeforeValidator(_checked_range)], ...] = ()
+    """Steps whose data is passed over, such as `[1200-1260, 1300]`. They keep their numbers."""
+    grad_norm_limit: PositiveFloat | None = None
+    """A step whose gradient norm, before clipping, is above this changes nothing."""
+
+    @property
+    def skipped_ranges(self) -> list[range]:
+        return [_step_range(text) for text in self.skip_steps]
 
     @model_validator(mode="after")
     def _has_one_length(self) -> "TrainConfig":

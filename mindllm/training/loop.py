@@ -3,22 +3,28 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from mindllm import console, storage
 from mindllm.checkpoint import Checkpoint, Saver, history
+from mindllm.checkpoint.space import check_space
 from mindllm.config import Config, dump_config
-from mindllm.data import PreparedData
+from mindllm.data import PreparedData, train_batches
 from mindllm.errors import RunError
-from mindllm.parallel import World
-from mindllm.training.engine import Controls, Engine, StepResult
+from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import TensorSource
+from mindllm.training import resume
+from mindllm.training.engine import Controls, Engine, Feed, StepResult
 from mindllm.training.loss_scale import LossScale, stuck_message
 from mindllm.training.metrics import MetricsLog, Record, status_line
+from mindllm.training.output_folder import OutputFolder
 from mindllm.training.schedule import Schedule
+from mindllm.training.signals import Stopped, StopRequest, stop_requests
 
 logger = logging.getLogger(__name__)
+
+_PASSED_OVER = StepResult(math.nan, math.nan, overflow=False, skipped=True, stop=False, tokens=0, bad_tensor=None)
 
 
 @dataclass(frozen=True)
@@ -31,55 +37,121 @@ class RunState:
     loss: float | None = None
 
     @classmethod
-    def restore(cls, saved: dict[str, Any]) -> "RunState":
-        return cls(**saved | {"scale": LossScale(**saved["scale"])})
+    def at(cls, checkpoint: Checkpoint | None, config: Config) -> "RunState":
+        if checkpoint is None:
+            return cls(LossScale.initial(config.train))
+        saved = checkpoint.state
+        same_precision = saved["run"]["settings"]["train.precision"] == config.train.precision
+        scale = LossScale(**saved["scale"]) if same_precision else LossScale.initial(config.train)
+        return cls(scale, checkpoint.step, saved["updates"], saved["loss"])
 
     def after(self, result: StepResult, config: Config) -> "RunState":
+        if result is _PASSED_OVER:
+            return replace(self, step=self.step + 1)
         scale = self.scale.after(result.overflow, config.train)
         loss = result.loss if math.isfinite(result.loss) else None
         return replace(self, scale=scale, step=self.step + 1, updates=self.updates + (not result.skipped), loss=loss)
 
 
-def run(
-    config: Config, world: World, engine: Engine, data: PreparedData, saver: Saver, resumed: Checkpoint | None
-) -> RunState:
-    """Train a loaded engine to the last step, from the start or from the checkpoint that it was loaded from."""
-    schedule = Schedule(config, len(data.train))
-    state = RunState.restore(resumed.state) if resumed else RunState(LossScale.initial(config.train))
-    log = _open_output(config, state.step) if world.rank == 0 else None
-    world.barrier()
-    _evaluate(engine, data, state.step)
-    batches = engine.batches(data.train, state.step + 1)
-    try:
-        with console.progress("Step", schedule.steps, done=state.step) as advance:
-            while state.step < schedule.steps:
-                step, started = state.step + 1, time.perf_counter()
-                controls = Controls(step, schedule.learning_rate(step), state.scale.value, state.updates)
-                result = engine.step(next(batches), controls)
+class Run:
+    """One rank's training, from the start or from a checkpoint, to the last step."""
+
+    def __init__(self, config: Config, folder: OutputFolder, data: PreparedData, resumed: Checkpoint | None) -> None:
+        self.config, self.folder, self.data, self.world = config, folder, data, folder.world
+        self.schedule = Schedule(config, len(data.train))
+        self.identity = resume.identity(config, self.schedule, data.train.fingerprint)
+        if resumed:
+            resume.check_data_and_length(config, resumed, self.identity)
+        self.state = RunState.at(resumed, config)
+
+    def finish(self, arch: Architecture, weights: TensorSource, saver: Saver) -> RunState:
+        log = self._open_output(arch)
+        if self.state.step >= self.schedule.steps:
+            logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", self.schedule.steps)
+            return self.state
+        with console.phase("Compiling"):
+            engine = Engine(self.config, arch, self.world)
+            engine.compile()
+        with console.phase("Loading weights"):
+            engine.load(weights)
+        self._evaluate(engine)
+        with stop_requests() as request:
+            try:
+                stopped = self._train(engine, saver, log, request)
+            finally:
+                with console.phase("Saving"):
+                    saver.wait()
+            self.world.barrier()  # no rank exits before the manifest is written
+        if stopped and self.state.step < self.schedule.steps:
+            raise Stopped(request, history.step_folder(self.folder.path, self.state.step))
+        return self.state
+
+    def _train(self, engine: Engine, saver: Saver, log: MetricsLog | None, request: StopRequest) -> bool:
+        """Returns whether the ranks agreed to stop."""
+        config, feeds = self.config, self._feeds(engine)
+        with console.progress("Step", self.schedule.steps, done=self.state.step) as advance:
+            for step in range(self.state.step + 1, self.schedule.steps + 1):
+                started, controls = time.perf_counter(), self._controls(step, stop=request.received is not None)
+                result = _PASSED_OVER if self._passes_over(step) else engine.step(next(feeds), controls)
                 record = _record(controls, result, time.perf_counter() - started)
-                state = state.after(result, config)
-                advance(1, status_line(record, world.size, world.peak_memory()))
-                if schedule.is_due(step, config.train.eval_every):
-                    record |= _evaluate(engine, data, step)
+                self.state = self.state.after(result, config)
+                advance(1, status_line(record, self.world.size, self.world.peak_memory()))
+                if result.grad_norm > controls.grad_norm_limit and not result.overflow:
+                    logger.warning("Skipped step %d: its gradient norm is %.3g.", step, result.grad_norm)
+                if self.schedule.is_due(step, config.train.eval_every) and not result.stop:
+                    record |= self._evaluate(engine)
+                self.folder.check_still_held()
                 if log:
                     log.append(record)
-                if state.scale.is_stuck:
-                    raise RunError(stuck_message(step, state.scale, result.bad_tensor, config.train))
-                if any(schedule.is_due(step, n) for n in (config.checkpoint.every, config.checkpoint.keep_every)):
-                    saver.save(step, engine.pieces(), asdict(state))
+                if self.state.scale.is_stuck:
+                    raise RunError(stuck_message(step, self.state.scale, result.bad_tensor, config.train))
+                if result.stop or self._saves_after(step):
+                    if log:
+                        log.sync()
+                    saver.save(step, engine.pieces(), asdict(self.state) | {"run": self.identity})
+                if result.stop:
+                    return True
                 saver.check()
-    finally:
-        with console.phase("Saving"):
-            saver.wait()
-    world.barrier()
-    return state
+        return False
 
+    def _open_output(self, arch: Architecture) -> MetricsLog | None:
+        log = None
+        if self.world.rank == 0:
+            history.clear_after(self.folder.path, self.state.step)
+            remaining = range(self.state.step + 1, self.schedule.steps + 1)
+            check_space(self.config, arch, list(filter(self._saves_after, remaining)))
+            storage.write_text(self.folder.path / "config.yaml", dump_config(self.config))
+            log = MetricsLog(self.folder.path / "metrics.jsonl", self.state.step)
+        self.world.barrier()
+        return log
 
-def _open_output(config: Config, step: int) -> MetricsLog:
-    folder = Path(config.output_dir)
-    history.clear_after(folder, step)
-    storage.write_text(folder / "config.yaml", dump_config(config))
-    return MetricsLog(folder / "metrics.jsonl", step)
+    def _feeds(self, engine: Engine) -> Iterator[Feed]:
+        done = self.state.step
+        batches = train_batches(self.data.train, self.config, first_step=done, dp_rank=self.world.dp_rank)
+        return engine.feed(pair for pair in enumerate(batches, done + 1) if not self._passes_over(pair[0]))
+
+    def _controls(self, step: int, stop: bool) -> Controls:
+        limit = self.config.train.grad_norm_limit or math.inf
+        return Controls(
+            step, self.schedule.learning_rate(step), self.state.scale.value, self.state.updates, limit, stop
+        )
+
+    def _passes_over(self, step: int) -> bool:
+        return any(step in steps for steps in self.config.train.skipped_ranges)
+
+    def _saves_after(self, step: int) -> bool:
+        policy = self.config.checkpoint
+        return self.schedule.is_due(step, policy.every) or self.schedule.is_due(step, policy.keep_every)
+
+    def _evaluate(self, engine: Engine) -> Record:
+        if not self.data.eval:
+            return {}
+        with console.phase("Evaluating", announce=False):
+            losses = {name: engine.evaluate(rows) for name, rows in self.data.eval.items()}
+        for name, loss in losses.items():
+            logger.info("Held-out loss after step %d: %.4f on %s", self.state.step, loss, name)
+        record = {"eval_loss": sum(losses.values()) / len(losses)}
+        return record | {"eval_losses": losses} if len(losses) > 1 else record
 
 
 def _record(controls: Controls, result: StepResult, seconds: float) -> Record:
@@ -90,17 +162,7 @@ def _record(controls: Controls, result: StepResult, seconds: float) -> Record:
         "grad_norm": result.grad_norm,
         "loss_scale": controls.loss_scale,
         "overflow": result.overflow,
+        "skipped": result.skipped,
         "tokens": result.tokens,
         "tokens_per_second": result.tokens / seconds,
     }
-
-
-def _evaluate(engine: Engine, data: PreparedData, step: int) -> Record:
-    if not data.eval:
-        return {}
-    with console.phase("Evaluating", announce=False):
-        losses = {name: engine.evaluate(rows) for name, rows in data.eval.items()}
-    for name, loss in losses.items():
-        logger.info("Held-out loss after step %d: %.4f on %s", step, loss, name)
-    record = {"eval_loss": sum(losses.values()) / len(losses)}
-    return record | {"eval_losses": losses} if len(losses) > 1 else record

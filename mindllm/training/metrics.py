@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ class MetricsLog:
     def append(self, record: Record) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite(record)) + "\n")
+
+    def sync(self) -> None:
+        """Before a save, so that no checkpoint outlives the lines of its steps in a power cut."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
 
 
 def _is_kept(line: bytes, last_step: int) -> bool:

@@ -75,7 +75,7 @@ class OutputFolder:
             while not _try_lock(file.fileno()):
                 if time.monotonic() > deadline:
                     raise UserError(
-                        f"Another job{self._holder()} is training in {self.path}. Stop it, or choose another output_dir."
+                        f"Another job{self._holder()} is training in {self.path}. Stop it, or change output_dir."
                     )
                 time.sleep(0.05)
             storage.write_json(self._owner_file, self._owner)

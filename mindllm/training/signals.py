@@ -1,6 +1,5 @@
 """SIGTERM and Ctrl-C become a request to save and stop."""
 
-import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mindllm.errors import RunError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -23,13 +20,15 @@ class Stopped(RunError):
 
     def __init__(self, request: StopRequest, checkpoint: Path) -> None:
         self.exit_code = 128 + (request.received or signal.SIGTERM)
-        cause = request.received.name if request.received else "a signal to another rank"
-        super().__init__(f"stopped by {cause}, and saved {checkpoint}. Run the same command to continue.")
+        super().__init__(f"stopped by a signal, and saved {checkpoint}. Run the same command to continue.")
 
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """A second Ctrl-C interrupts as usual. A second SIGTERM does not, as schedulers and launchers each send one."""
+    """A second Ctrl-C interrupts as usual. A second SIGTERM does not, as schedulers and launchers each send one.
+
+    While a graph runs, MindSpore catches Ctrl-C and sends its own process SIGTERM instead.
+    """
     request = StopRequest()
 
     def note(number: int, _frame: object) -> None:

@@ -15,7 +15,7 @@ from mindllm.families.tensors import STATE_KINDS
 from tests.checkpoint.toys import RandomState, assert_identical, contents, flip_byte, open_toy, rank_pieces
 
 STATE = RandomState(open_toy("cpm").architecture)
-TOKENIZER = SimpleNamespace(save=lambda folder: (folder / "tokenizer.json").write_text("{}"))
+TOKENIZER = SimpleNamespace(files={"tokenizer.json": b"{}"})
 
 
 def make_savers(tmp_path, ranks=1, **policy):
@@ -66,13 +66,15 @@ def test_saving_is_in_the_background_and_prunes_only_after_the_manifest(tmp_path
     assert list(history.step_folders(tmp_path)) == [2]
 
 
-@pytest.mark.parametrize("victim", ["weights-00000", "second_moment-00001", "config.yaml", "manifest.json"])
-def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint_alone(tmp_path, monkeypatch, victim):
+@pytest.mark.parametrize(
+    ("ranks", "victim"), [(1, "first_moment"), (1, "config.yaml"), (2, "second_moment-00001"), (2, "manifest.json")]
+)
+def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint_alone(tmp_path, monkeypatch, ranks, victim):
     def fsync(descriptor):
         if victim in os.readlink(f"/proc/self/fd/{descriptor}"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    savers = make_savers(tmp_path, ranks=2, keep=1)
+    savers = make_savers(tmp_path, ranks, keep=1)
     save(savers, 1)
     monkeypatch.setattr(os, "fsync", fsync)
     start(savers, 2)

@@ -1,0 +1,136 @@
+"""Write weights in another tool's format, one tensor at a time, then read them back and compare."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindllm import console, storage
+from mindllm.checkpoint.arrays import Shape, row_blocks
+from mindllm.checkpoint.ckpt_file import write_ckpt
+from mindllm.checkpoint.companions import exported_files
+from mindllm.checkpoint.description import CONFIG, describe
+from mindllm.checkpoint.huggingface import INDEX_SUFFIX, SAFETENSORS
+from mindllm.checkpoint.opening import open_weights
+from mindllm.checkpoint.safetensors_file import write_safetensors
+from mindllm.checkpoint.tables import listed, naming_for
+from mindllm.checkpoint.weights import Weights
+from mindllm.config.model import ModelConfig
+from mindllm.errors import RunError, UserError
+from mindllm.families.family import Format
+from mindllm.families.naming import StoredTensor
+from mindllm.families.tensors import WEIGHTS
+from mindllm.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 5 * 10**9
+
+_Layout = Mapping[str, tuple[Shape, np.dtype]]
+
+
+def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, out: Path) -> None:
+    """Every tensor keeps its stored type. `out` is left empty unless the export is complete and correct."""
+    tensors = naming_for(weights.architecture, to).stored_tensors(weights.architecture)
+    layout = {name: (stored.shape, _dtype(weights, stored)) for name, stored in tensors.items()}
+    files = exported_files(weights.folder, tokenizer)
+    config = _config(weights, tokenizer, layout, json.loads(files.pop(CONFIG, "{}")))
+    _check_target(out, _bytes(layout))
+    try:
+        with console.phase(f"Writing {out}"):
+            _WRITERS[to](out, layout, (_values(weights, stored, layout[name][1]) for name, stored in tensors.items()))
+            storage.write_files(out, files)
+            storage.write_json(out / CONFIG, config)  # last, as nothing loads the folder without it
+        with console.phase("Reading the export back"):
+            _compare(weights, out)
+    except BaseException as error:
+        with suppress(OSError):
+            for path in out.iterdir():
+                storage.remove(path)
+        if isinstance(error, OSError):
+            raise RunError(f"Writing {out} failed: {error.strerror or error}.") from error
+        raise
+    if to == "hf" and config["model_type"] == "baichuan" and "auto_map" not in config:
+        log.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
+
+
+def _dtype(weights: Weights, stored: StoredTensor) -> np.dtype:
+    dtypes = {weights.tensors[part.name].dtype for part in stored.parts}
+    return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+
+def _values(weights: Weights, stored: StoredTensor, dtype: np.dtype) -> np.ndarray:
+    parts = [np.empty(part.shape, dtype) for part in stored.parts]
+    for part, values in zip(stored.parts, parts, strict=True):
+        for block in row_blocks(part.shape):
+            values[block] = weights.tensors[part.name].read(block)
+    return stored.join(parts)
+
+
+def _bytes(layout: _Layout) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+
+
+def _config(weights: Weights, tokenizer: Tokenizer | None, layout: _Layout, source: dict[str, Any]) -> dict[str, Any]:
+    """The source's config.json, which may name its modelling code, under what is true now."""
+    config = {key: value for key, value in source.items() if key not in ("_name_or_path", "transformers_version")}
+    config |= describe(weights.architecture)
+    dtype = max((dtype for _, dtype in layout.values()), key=lambda dtype: dtype.itemsize)
+    config |= {"dtype": dtype.name, "torch_dtype": dtype.name}  # the second is transformers 4's name
+    if tokenizer:
+        config |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    return config
+
+
+def _check_target(out: Path, needed: int) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} is not an empty folder, and an export overwrites nothing. Choose another --out.")
+    if (free := storage.free_bytes(out)) < needed:
+        raise UserError(f"The export needs {needed / 1e9:.3g} GB, and {out} has {free / 1e9:.3g} GB free.")
+
+
+def _write_huggingface(out: Path, layout: _Layout, values: Iterator[np.ndarray]) -> None:
+    shards: list[dict[str, tuple[Shape, np.dtype]]] = [{}]
+    for name, entry in layout.items():
+        if shards[-1] and _bytes(shards[-1] | {name: entry}) > SHARD_BYTES:
+            shards.append({})
+        shards[-1][name] = entry
+    if len(shards) == 1:
+        write_safetensors(out / SAFETENSORS, layout, values)
+        return
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(out / file, shard, values)
+        files |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": _bytes(layout)}, "weight_map": files}
+    storage.write_json(out / (SAFETENSORS + INDEX_SUFFIX), index)
+
+
+def _write_mindformers(out: Path, layout: _Layout, values: Iterator[np.ndarray]) -> None:
+    write_ckpt(out / "model.ckpt", layout, values)
+
+
+_WRITERS: dict[Format, Callable[[Path, _Layout, Iterator[np.ndarray]], None]] = {
+    "hf": _write_huggingface,
+    "mindformers": _write_mindformers,
+}
+
+
+def _compare(weights: Weights, out: Path) -> None:
+    arch, copy = weights.architecture, open_weights(str(out.absolute()), ModelConfig())
+    if replace(copy.architecture, dropout=arch.dropout, z_loss=arch.z_loss, init_std=arch.init_std) != arch:
+        raise RunError(f"The export reads back as {copy.architecture}, not as {arch}.")
+
+    def differs(name: str, shape: Shape) -> bool:
+        pairs = ((weights.read(WEIGHTS, name, block), copy.read(WEIGHTS, name, block)) for block in row_blocks(shape))
+        return not all(np.array_equal(ours.view(np.uint32), theirs.view(np.uint32)) for ours, theirs in pairs)
+
+    if wrong := [name for name, array in weights.tensors.items() if differs(name, array.shape)]:
+        raise RunError(f"The export does not read back as it was written. These differ: {listed(wrong)}.")

@@ -1,0 +1,160 @@
+"""Which checkpoint a run continues from, and whether it is still the same run."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from mindllm.checkpoint import Checkpoint, DamagedFile, history, latest_checkpoint, open_checkpoint
+from mindllm.config import Config
+from mindllm.errors import RunError, UserError
+from mindllm.families.placement import shards
+from mindllm.families.tensors import STATE_KINDS
+from mindllm.training.output_folder import OutputFolder
+from mindllm.training.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+# Every other key alters the run, so a key that is added later is guarded until it is listed here.
+_FREE = (
+    *("output_dir", "device", "chip", "parallel.*", "ascend.*", "checkpoint.*"),
+    *("train.micro_batch", "train.mode", "train.eval_every", "data.eval*", "data.mask"),
+    *("train.steps", "train.epochs"),  # judged by what they do to the schedule
+    *("tokenizer.path", "data.train.*.path"),  # files may move; the rows that they give are compared
+)
+_RECOVERY = ("train.skip_steps", "train.grad_norm_limit")
+
+
+def identity(config: Config, schedule: Schedule, fingerprint: str) -> dict[str, Any]:
+    """What a checkpoint records about its run."""
+    return {"settings": _settings(config), "steps": schedule.steps, "warmup": schedule.warmup, "data": fingerprint}
+
+
+def starting_point(config: Config, verify: Callable[[Checkpoint], None]) -> Checkpoint | None:
+    _refuse_own_checkpoint_as_weights(config)
+    wanted = config.checkpoint.resume
+    if wanted == "never":
+        return None
+    if wanted == "latest" or _has_gone_back(config, wanted):
+        return latest_checkpoint(config.output_dir, verify)
+    folders = history.complete_folders(config.output_dir)
+    if wanted not in folders:
+        present = f"It has steps {', '.join(map(str, folders))}." if folders else "It has none at all."
+        raise UserError(f"checkpoint.resume: {config.output_dir} has no checkpoint of step {wanted}. {present}")
+    checkpoint = open_checkpoint(folders[wanted])
+    verify(checkpoint)
+    return checkpoint
+
+
+def agree_on_start(config: Config, folder: OutputFolder) -> Checkpoint | None:
+    """The checkpoint that every rank finds sound, once its settings are known to be this run's."""
+
+    def compare_notes(step: int, damage: str | None) -> None:
+        notes = folder.exchange({"step": step, "damage": damage})
+        if len(steps := {note["step"] for note in notes}) > 1:
+            raise RunError(f"The ranks see different checkpoints in {folder.path}: steps {sorted(steps)}. Start again.")
+        if found := [note["damage"] for note in notes if note["damage"]]:
+            raise DamagedFile(found[0])
+
+    def verify(checkpoint: Checkpoint) -> None:
+        compare_notes(checkpoint.step, _damage_in_share(checkpoint, config, folder.world.rank))
+
+    checkpoint = starting_point(config, verify)
+    if checkpoint is None:
+        compare_notes(0, None)
+        return None
+    changes = _changes(config, checkpoint)
+    _permit(config, checkpoint, [change for key, change in changes.items() if key not in _RECOVERY])
+    logger.info("Resuming from %s", checkpoint.folder)
+    for key in changes.keys() & _RECOVERY:
+        logger.info("From step %d on, %s.", checkpoint.step + 1, changes[key])
+    if "train.skip_steps" in changes and any(span.start <= checkpoint.step for span in config.train.skipped_ranges):
+        logger.warning(
+            "train.skip_steps cannot undo steps up to %d. To go back further, set checkpoint.resume.", checkpoint.step
+        )
+    return checkpoint
+
+
+def check_data_and_length(config: Config, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
+    """`now` is the `identity` of this run, which is known only once its data is prepared."""
+    then, changes = checkpoint.state["run"], []
+    if now["data"] != then["data"]:
+        changes.append("the training rows differ, because data.train's files or the tokenizer changed")
+    if now["steps"] != then["steps"] and (config.optimizer.schedule != "constant" or now["warmup"] != then["warmup"]):
+        change = f"the run now lasts {now['steps']} steps instead of {then['steps']}, which reshapes the schedule"
+        if now["steps"] > then["steps"]:
+            logger.warning("From step %d on, the learning rate differs: %s.", checkpoint.step + 1, change)
+        else:
+            changes.append(change)
+    _permit(config, checkpoint, changes)
+
+
+def _permit(config: Config, checkpoint: Checkpoint, changes: list[str]) -> None:
+    if not changes:
+        return
+    summary = f"This run differs from the one that saved {checkpoint.folder}:" + "".join(f"\n  {c}" for c in changes)
+    if not config.checkpoint.allow_changes:
+        raise UserError(
+            f"{summary}\nUndo the change, or add checkpoint.allow_changes=true to continue with it. "
+            "To start a new run, choose another output_dir or add checkpoint.resume=never."
+        )
+    logger.warning(summary)
+
+
+def _changes(config: Config, checkpoint: Checkpoint) -> dict[str, str]:
+    if "run" not in checkpoint.state:
+        raise UserError(f"{checkpoint.folder} was not saved by training. Name it in model.weights to start from it.")
+    now, then = _settings(config), _settings(Config()) | checkpoint.state["run"]["settings"]
+    return {
+        key: f"{key} is {now.get(key)} instead of {then.get(key)}"
+        for key in now | then
+        if now.get(key) != then.get(key) and not any(fnmatchcase(key, pattern) for pattern in _FREE)
+    }
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, list) and key in ("data.train", "data.eval"):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            for name, item in value.items():
+                yield from leaves(f"{key}.{name}" if key else name, item)
+        else:
+            yield key, value
+
+    return dict(leaves("", config.model_dump(mode="json")))
+
+
+def _has_gone_back(config: Config, step: int) -> bool:
+    """Whether this very run made the newest checkpoint. A job that is restarted must not lose its work again."""
+    folders = history.complete_folders(config.output_dir)
+    for newer in (saved for saved in reversed(folders) if saved > step):
+        try:
+            checkpoint = open_checkpoint(folders[newer])
+        except DamagedFile:
+            continue
+        return not _changes(config, checkpoint) and checkpoint.state["run"]["settings"]["checkpoint.resume"] == step
+    return False
+
+
+def _damage_in_share(checkpoint: Checkpoint, config: Config, rank: int) -> str | None:
+    """Each rank checks the slices that it would write, so that together they check everything once."""
+    try:
+        for shard in shards(checkpoint.architecture, config.parallel, rank):
+            for kind in STATE_KINDS if shard.is_first_replica else ():
+                shard.read(checkpoint, kind)
+    except DamagedFile as error:
+        return str(error)
+    return None
+
+
+def _refuse_own_checkpoint_as_weights(config: Config) -> None:
+    if config.model.weights is None:
+        return
+    weights, output = Path(config.model.weights).expanduser().resolve(), Path(config.output_dir).resolve()
+    if weights.is_relative_to(output / history.CHECKPOINTS) or (weights == output and history.step_folders(output)):
+        raise UserError(
+            f"model.weights starts a new run, which would prune or replace {config.model.weights} in its own "
+            "output_dir. Choose another output_dir, or continue the old run with checkpoint.resume."
+        )

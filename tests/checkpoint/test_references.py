@@ -1,0 +1,97 @@
+"""Imported weights in the real decoder, against what PyTorch computed from the same files."""
+
+import json
+import subprocess
+
+import mindspore as ms
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from mindllm import parallel
+from mindllm.checkpoint import open_weights
+from mindllm.checkpoint.tables import naming_for
+from mindllm.config import Config
+from mindllm.config.model import ModelConfig
+from mindllm.data import Batch
+from mindllm.families import resolve_architecture
+from mindllm.families.tensors import FIRST_MOMENT
+from mindllm.model.builder import Builder
+from mindllm.model.decoder import Decoder
+from mindllm.model.feed import decoder_inputs, working_weights
+from mindllm.model.parameters import assign
+from mindllm.tokenizers import load_tokenizer
+from mindllm.training.engine import Controls, Engine
+from tests.checkpoint.toys import MODELS, REFERENCES, model_block, open_toy
+
+TEXT = "The quick brown fox doesn't jump over 12 lazy dogs.\n    def naïve(x): return x"
+
+
+def config_for(ids, mode="graph"):
+    """Without momentum or clipping, the first moments after a step are its gradients."""
+    return Config(
+        device="cpu",
+        data={"seq_length": ids.shape[1], "mask": "segments"},
+        train={"global_batch": len(ids), "mode": mode},
+        optimizer={"betas": (0, 0.95), "clip_norm": None},
+    )
+
+
+def batch_of(ids):
+    ids, labels = ids.astype(np.int32), np.roll(ids, -1, axis=1).astype(np.int32)
+    labels[:, -1] = -100
+    weights = ((labels >= 0) / (labels >= 0).sum()).astype(np.float32)
+    return Batch(ids, np.indices(ids.shape, np.int32)[1], np.ones_like(ids), labels, weights)
+
+
+def logits_of(weights, ids):
+    config = config_for(ids, "pynative")
+    world = parallel.start(config)
+    build = Builder.create(config, weights.architecture, world)
+    decoder = Decoder(build)
+    assign(build.parameters, working_weights(config, weights.architecture, world, weights))
+    inputs = [ms.Tensor(column) for column in decoder_inputs(batch_of(ids))]
+    return decoder.logits(decoder.stream(*inputs[:4])).asnumpy().reshape(*ids.shape, -1)
+
+
+def assert_transformers_agrees(torch_python, name, weights, tmp_path):
+    subprocess.run([torch_python, REFERENCES / "transformers_logits.py", name, TEXT, tmp_path / "out.npz"], check=True)
+    expected = np.load(tmp_path / "out.npz")
+    assert load_tokenizer(weights.folder).encode(TEXT) == expected["input_ids"][0].tolist()
+    logits = logits_of(weights, expected["input_ids"])
+    print(f"largest difference {np.abs(logits - expected['logits']).max():.1e}")
+    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-3)
+    return logits
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_loss_and_gradients(name):
+    weights, folder = open_toy(name), REFERENCES / "models" / name
+    expected = load_file(folder / "expected.safetensors")
+    ids, z_loss = expected["input_ids"], json.loads((folder / "config.json").read_text()).get("z_loss_weight", 0)
+    np.testing.assert_allclose(logits_of(weights, ids), expected["logits"], rtol=0, atol=1e-4)
+
+    config, arch = config_for(ids), resolve_architecture(model_block(name, z_loss=z_loss), stored=weights.architecture)
+    engine = Engine(config, arch, parallel.start(config))
+    engine.compile()
+    engine.load(weights)
+    result = engine.step(next(engine.feed([(1, batch_of(ids))])), Controls(1, 1e-3, 1.0, 0))
+    assert result.loss == pytest.approx(expected["loss"][0], rel=0, abs=1e-4)
+    gradients = {piece.name: piece.values for piece in engine.pieces() if piece.kind == FIRST_MOMENT}
+    for key, stored in naming_for(arch, "hf").stored_tensors(arch).items():
+        gradient = stored.join([gradients[part.name] for part in stored.parts])
+        np.testing.assert_allclose(gradient, expected[f"gradient/{key}"], rtol=0, atol=1e-4, err_msg=key)
+
+
+@pytest.mark.ci
+def test_distilgpt2_before_and_after_tuning_and_export(torch_python, cli, tiny_recipe, tmp_path):
+    name, recipe = "distilbert/distilgpt2", tmp_path / "run.yaml"
+    before = assert_transformers_agrees(torch_python, name, open_weights(name, ModelConfig()), tmp_path)
+    recipe.write_text(
+        f"output_dir: {tmp_path}/run\nmodel: {{weights: {name}}}\ntrain: {{steps: 2, global_batch: 2}}\n"
+        f"data: {{train: {tiny_recipe.parent}/train.jsonl, seq_length: 32}}\n"
+    )
+    tuned = open_weights(cli("train", "--config", recipe, "--json").json["checkpoint"], ModelConfig())
+    cli("export", "--config", recipe, "--to", "hf", "--out", tmp_path / "hf")
+    after = assert_transformers_agrees(torch_python, tmp_path / "hf", tuned, tmp_path)
+    assert np.abs(after - before).max() > 0.1
