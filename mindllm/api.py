@@ -73,7 +73,9 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     with OutputFolder(settings.output_dir, world).held() as output:
         resumed = resume.agree_on_start(settings, output)
         model = job.open(resumed)
-        run = loop.Run(settings, output, job.prepare(model), resumed)
+        prepared = job.prepare(model)
+        console.write(prepared.summary())
+        run = loop.Run(settings, output, prepared, resumed)
         saver = checkpoint.Saver(
             settings, model.architecture, model.tokenizer, rank=world.rank, ranks=world.size, source=model.folder
         )

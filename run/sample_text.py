@@ -42,8 +42,7 @@ def judge(config_path: str) -> bool:
     import mindllm
 
     config = mindllm.load_config(config_path)
-    files = json.dumps([source.path for source in config.data.eval])
-    rows = mindllm.show(config_path, [f"data.train={files}"], rows=10**6)["rows"]
+    rows = mindllm.show(config, ["data.train=[]"], rows=sys.maxsize)["rows"]  # with no other data, the held-out rows
     counts = Counter(label for row in rows for label in row["labels"] if label != -100)
     entropy = -sum(count * math.log(count / counts.total()) for count in counts.values()) / counts.total()
     loss = json.loads(Path(config.output_dir, "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]

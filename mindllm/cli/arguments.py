@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     command("prepare", "prepare", "Turn raw files into MindRecord. `train` does this itself when needed.")
 
     show = command("show", "show", "Print rows of the training data, with the trained tokens marked.")
-    show.add_argument("--rows", type=_positive, default=2, metavar="N", help="how many rows (default: 2)")
+    show.add_argument("--rows", type=_positive, metavar="N", help="how many rows (default: 3, or all of a step)")
     show.add_argument("--step", type=_positive, metavar="N", help="show the rows of this step, with their sources")
 
     command("train", "train", "Train. Run again, it resumes.")
