@@ -78,12 +78,14 @@ def _specs(arch: Architecture) -> Iterator[TensorSpec]:
 
     def linear(name: str, layer: int, outputs: str, inputs: str) -> Iterator[TensorSpec]:
         yield tensor(f"{name}.weight", "matrix", layer, outputs, inputs)
-        if arch.bias:
+        if arch.bias or (arch.qkv_bias and outputs in ("heads", "kv_heads")):
             yield tensor(f"{name}.bias", "bias", layer, outputs)
 
     yield tensor("embedding.tokens", "table", -1, "vocab", "hidden")
     if arch.position_scheme == "learned":
         yield tensor("embedding.positions", "table", -1, "positions", "hidden")
+    if arch.embedding_norm:
+        yield from norm("embedding.norm", -1)
     for i in range(arch.layers):
         yield from norm(f"layers.{i}.attention_norm", i)
         yield from linear(f"layers.{i}.attention.query", i, "heads", "hidden")

@@ -18,13 +18,14 @@ class Embedding(Layer):
         self.look_up_token = build.op(ops.Gather(), "vocab hidden, tokens -> stream hidden")
         self.look_up_position = build.op(ops.Gather(), "positions hidden, stream")
         self.add = build.op(ops.Add(), "stream hidden, stream hidden")
+        self.norm = norm(build, "embedding.norm") if build.arch.embedding_norm else None
         self.dropout = stream_dropout(build, "embedding")
 
     def construct(self, input_ids: Tensor, position_ids: Tensor, keys: Tensor) -> Tensor:
         x = self.look_up_token(self.tokens, ops.reshape(self.all_rows(input_ids), (-1,)), 0)
         if self.positions is not None:
             x = self.add(x, self.look_up_position(self.positions, ops.reshape(self.all_rows(position_ids), (-1,)), 0))
-        return self.dropout(x, self.all_rows(keys))
+        return self.dropout(x if self.norm is None else self.norm(x), self.all_rows(keys))
 
 
 class UnitRows(Layer):

@@ -10,11 +10,13 @@ Operands = list[tuple[str, ...]]
 
 
 def shard(operator: Primitive, signature: str, parallel: ParallelConfig) -> None:
-    """Applies a signature such as "tokens hidden, mlp hidden". An output after "->" is redistributed as it says."""
+    """Applies a signature such as "tokens hidden, mlp hidden". The output may follow an "->"."""
     inputs, _, output = signature.partition("->")
     sides = [[tuple(operand.split()) for operand in side.split(",")] for side in (inputs, output) if side]
     if _implies_mesh(sides[0], parallel):
-        operator.shard(*(_counts(side, parallel) for side in sides))
+        # The output follows from the inputs, unless it turns an all-reduce into a reduce-scatter.
+        scatters = any(len(mesh_axes(axis, parallel)) > 1 for axis in output.split()) and parallel.mp > 1
+        operator.shard(*(_counts(side, parallel) for side in sides[: 1 + scatters]))
         return
     if output:  # few operators can infer an output's layout, so this one is taken at its word
         operator.add_prim_attr("self_define_shard", True)

@@ -44,14 +44,13 @@ class _Network:
     def _serve(self, rank: int) -> bool:
         """Completes the operator that `rank` waits at, if its peers have come far enough."""
         request = self._waiting[rank]
-        attributes = request.node.attributes
         if request.node.operator == "Send":
             copy = Request(request.node, request.operand.copy(), request.type)
-            self._in_flight[rank, attributes["dst_global_rank"]].append(copy)
+            self._in_flight[rank, _peer(request)].append(copy)
             self._resume(rank, request.operand)
             return True
         if request.node.operator == "Receive":
-            source = attributes["src_global_rank"]
+            source = _peer(request)
             if not self._in_flight[source, rank]:
                 return False
             sent = self._in_flight[source, rank].popleft()
@@ -89,6 +88,11 @@ def _group(request: Request) -> tuple[int, ...]:
     return () if request.node.operator in ("Send", "Receive") else tuple(request.node.attributes["group_rank_ids"])
 
 
+def _peer(request: Request) -> int:
+    attributes = request.node.attributes
+    return int(attributes["group_rank_ids"][attributes["dest_rank" if request.node.operator == "Send" else "src_rank"]])
+
+
 def _collective(request: Request, operands: list[np.ndarray]) -> list[np.ndarray]:
     if request.node.operator == "AllGather":
         return [np.concatenate(operands)] * len(operands)
@@ -99,8 +103,7 @@ def _collective(request: Request, operands: list[np.ndarray]) -> list[np.ndarray
 
 def _describe(rank: int, request: Request) -> str:
     node, (shape, dtype) = request.node, request.type
-    peers = {"Send": "to rank {dst_global_rank}", "Receive": "from rank {src_global_rank}"}
-    peer = peers.get(node.operator, "over ranks {group_rank_ids}").format_map(node.attributes)
+    peer = f"over ranks {_group(request)}" if _group(request) else f"with rank {_peer(request)}"
     return f"rank {rank} is at {node.operator} of {dtype}{list(shape)} {peer}, in {place(node)}"
 
 

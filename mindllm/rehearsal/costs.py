@@ -1,0 +1,102 @@
+"""`mindllm compile`: the full-size graph of one rank in each stage, and what it costs."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mindllm import console
+from mindllm.config.schema import Config
+from mindllm.errors import UserError
+from mindllm.families.architecture import Architecture
+from mindllm.planning.chips import find_chip
+from mindllm.planning.kernels import choose_kernels
+from mindllm.rehearsal.cluster import check_graph
+from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
+from mindllm.rehearsal.ledger import Ledger, count
+from mindllm.rehearsal.memory import Memory, peak_memory
+from mindllm.rehearsal.shrink import changed, describe
+from mindllm.rehearsal.trace import unroll
+
+GIB = 2**30
+HEADROOM = 0.1  # of the pool, for fragmentation and kernels' workspaces
+
+
+@dataclass(frozen=True)
+class RankCost:
+    rank: int
+    stage: int
+    ledger: Ledger
+    memory: Memory
+    limit: int
+
+    @property
+    def spare(self) -> float:
+        return 1 - self.memory.peak / self.limit
+
+    def as_json(self) -> dict[str, Any]:
+        sent = sorted(self.ledger.sent_bytes.items())
+        return {
+            "rank": self.rank,
+            "stage": self.stage,
+            "matmul_flops": self.ledger.matmul_flops,
+            "attention_flops": self.ledger.attention_flops,
+            "bytes_sent": self.ledger.sent_bytes.total(),
+            "collectives": [{"operator": name, "group": group, "bytes": size} for (name, group), size in sent],
+            "traffic_bytes": self.ledger.traffic_bytes,
+            "memory_bytes": {**asdict(self.memory), "peak": self.memory.peak, "limit": self.limit},
+            "fits": self.spare >= HEADROOM,
+        }
+
+    def summary(self) -> str:
+        ledger, memory = self.ledger, self.memory
+        sent = [f"{name} over {group} {size / 1e9:.2f}" for (name, group), size in ledger.sent_bytes.most_common()]
+        kinds = ", ".join(f"{kind} {size / GIB:.1f}" for kind, size in asdict(memory).items())
+        verdict = f"{self.spare:.0%} to spare" if self.spare >= 0 else "DOES NOT FIT"
+        if self.spare < HEADROOM:
+            verdict += f"; keep {HEADROOM:.0%} free with recompute, sequence, shard_optimizer, or more mp or pp"
+        return (
+            f"Stage {self.stage} (rank {self.rank})\n"
+            f"  matmul   {ledger.matmul_flops / 1e12:.1f} TFLOP, and {ledger.attention_flops / 1e12:.1f} in flash attention\n"
+            f"  sent     {ledger.sent_bytes.total() / 1e9:.2f} GB: {', '.join(sent) or 'nothing'}\n"
+            f"  traffic  {ledger.traffic_bytes / 1e9:.1f} GB read and written by the other operators\n"
+            f"  memory   {memory.peak / GIB:.1f} of {self.limit / GIB:g} GiB ({kinds}): {verdict}"
+        )
+
+
+@dataclass(frozen=True)
+class CostReport:
+    heading: str
+    ranks: list[RankCost]
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ranks": [rank.as_json() for rank in self.ranks], "notes": self.notes}
+
+    def summary(self) -> str:
+        return "\n".join([self.heading, *(rank.summary() for rank in self.ranks), *self.notes])
+
+
+def compile_report(config: Config, arch: Architecture, out: Path) -> CostReport:
+    """The ranks of a stage differ only in their slices, so one a stage is compiled, however many cards there are."""
+    parallel, chip = config.parallel, find_chip(config.chip)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{out}: cannot make this folder ({error.strerror}); choose another with --out") from error
+    config = changed(config, train={"mode": "graph"})
+    with console.phase(f"Compiling {parallel.pp} stage(s) at full size"):
+        compiled = compile_ranks(config, arch, range(0, parallel.cards, parallel.dp * parallel.mp), out=out)
+    with console.phase("Counting"):
+        ranks = [rank_cost(config, stage, rank) for stage, rank in enumerate(compiled)]
+    notes = [
+        *choose_kernels(config, arch, chip).notices,
+        "These are counts from the compiled graphs, before back-end fusion. Nothing was measured on a card.",
+    ]
+    return CostReport(f"One optimizer step on {describe(parallel)}, {chip.name}; graphs in {out}", ranks, notes)
+
+
+def rank_cost(config: Config, stage: int, compiled: CompiledRank) -> RankCost:
+    check_graph(compiled, compiled.step)
+    calls = unroll(compiled.step)
+    limit = round((config.ascend.max_memory_gb or find_chip(config.chip).pool_gb) * GIB)
+    return RankCost(compiled.world.rank, stage, count(calls, config.parallel), peak_memory(calls), limit)
