@@ -6,11 +6,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
+import numpy as np
+
 from mindllm import console, storage
 from mindllm.checkpoint import Checkpoint, Saver, history
 from mindllm.checkpoint.space import check_space
 from mindllm.config import Config, dump_config
-from mindllm.data import PreparedData, train_batches
+from mindllm.data import PreparedData, Rows, train_batches
+from mindllm.data.rows import JoinedRows
 from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import TensorSource
@@ -33,6 +36,7 @@ class RunState:
 
     scale: LossScale
     step: int = 0
+    rows: int = 0  # consumed so far
     updates: int = 0  # steps that were not skipped
     loss: float | None = None
 
@@ -43,14 +47,26 @@ class RunState:
         saved = checkpoint.state
         same_precision = saved["run"]["settings"]["train.precision"] == config.train.precision
         scale = LossScale(**saved["scale"]) if same_precision else LossScale.initial(config.train)
-        return cls(scale, checkpoint.step, saved["updates"], saved["loss"])
+        return cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"])
 
     def after(self, result: StepResult, config: Config) -> "RunState":
+        moved = replace(self, step=self.step + 1, rows=self.rows + config.train.global_batch)
         if result is _PASSED_OVER:
-            return replace(self, step=self.step + 1)
+            return moved
         scale = self.scale.after(result.overflow, config.train)
         loss = result.loss if math.isfinite(result.loss) else None
-        return replace(self, scale=scale, step=self.step + 1, updates=self.updates + (not result.skipped), loss=loss)
+        return replace(moved, scale=scale, updates=self.updates + (not result.skipped), loss=loss)
+
+
+class _RowsFrom(JoinedRows):
+    """The order of a run from a given row on. Steps cannot mark the place, as the global batch may have changed."""
+
+    def __init__(self, rows: Rows, consumed: int) -> None:
+        super().__init__([rows])
+        self._consumed = consumed
+
+    def order(self, places: np.ndarray, seed: int | None) -> np.ndarray:
+        return self.parts[0].order(places + self._consumed, seed)
 
 
 class Run:
@@ -58,6 +74,7 @@ class Run:
 
     def __init__(self, config: Config, folder: OutputFolder, data: PreparedData, resumed: Checkpoint | None) -> None:
         self.config, self.folder, self.data, self.world = config, folder, data, folder.world
+        logger.info(data.summary())
         self.schedule = Schedule(config, len(data.train))
         self.identity = resume.identity(config, self.schedule, data.train.fingerprint)
         if resumed:
@@ -126,9 +143,9 @@ class Run:
         return log
 
     def _feeds(self, engine: Engine) -> Iterator[Feed]:
-        done = self.state.step
-        batches = train_batches(self.data.train, self.config, first_step=done, dp_rank=self.world.dp_rank)
-        return engine.feed(pair for pair in enumerate(batches, done + 1) if not self._passes_over(pair[0]))
+        rows = _RowsFrom(self.data.train, self.state.rows)
+        batches = train_batches(rows, self.config, first_step=0, dp_rank=self.world.dp_rank)
+        return engine.feed(pair for pair in enumerate(batches, self.state.step + 1) if not self._passes_over(pair[0]))
 
     def _controls(self, step: int, stop: bool) -> Controls:
         limit = self.config.train.grad_norm_limit or math.inf

@@ -109,15 +109,19 @@ def test_going_back_past_a_spike(unbroken, run, train, read_metrics, caplog):
     assert f"Resuming from {history.step_folder(run, 12)}" in caplog.messages
 
 
-def test_skipped_steps_take_their_data_with_them(tiny_recipe, tmp_path, read_metrics):
-    """At a rate too small to move a weight, a step's loss depends on its data alone."""
-    common = ["train.steps=4", "train.micro_batch=8", "data.eval=[]", "optimizer.lr=1e-30", "train.mode=pynative"]
-    losses = {}
-    for name, skip in (("all", "[]"), ("some", "[2, 3]")):
-        api.train(tiny_recipe, [*common, f"output_dir={tmp_path / name}", f"train.skip_steps={skip}"])
-        losses[name] = [line["loss"] for line in read_metrics(tmp_path / name)]
-    assert len(set(losses["all"])) == 4
-    assert losses["some"] == [losses["all"][0], None, None, losses["all"][3]]
+def test_the_data_position_after_skips_and_a_new_batch_size(tiny_recipe, tmp_path, read_metrics):
+    """At a rate too small to move a weight, a step's loss depends on its rows alone."""
+
+    def losses(name, *overrides):
+        common = ["train.micro_batch=4", "data.eval=[]", "optimizer.lr=1e-30", "train.mode=pynative", "train.steps=4"]
+        api.train(tiny_recipe, [*common, f"output_dir={tmp_path / name}", "train.global_batch=4", *overrides])
+        return [line["loss"] for line in read_metrics(tmp_path / name)]
+
+    plain = losses("plain")
+    assert len(set(plain)) == 4
+    assert losses("skips", "train.skip_steps=[2, 3]") == [plain[0], None, None, plain[3]]
+    losses("resized", "train.steps=1", "train.global_batch=8")
+    assert losses("resized", "train.steps=3", "checkpoint.allow_changes=true")[1:] == plain[2:]
 
 
 def test_a_new_run_from_a_checkpoint_with_frozen_tensors(unbroken, run, train, read_metrics):
