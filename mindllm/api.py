@@ -9,7 +9,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mindllm import checkpoint, console, data, launch
+from mindllm import checkpoint, console, data, launch, parallel
+from mindllm.config import Config
 from mindllm.errors import UserError
 from mindllm.families.family import Format
 from mindllm.families.tensors import logical_tensors
@@ -183,6 +184,7 @@ def launch_training(
     job = Job.load(config, overrides)
     job.require_workers(workers or job.config.parallel.cards)
     job.check_trainable()
+    parallel.check_request(job.config, job.config.parallel.cards)
     cluster = launch.Cluster.resolve(job.config.parallel.cards, nodes, node_rank, master_addr, master_port, rank_table)
     from mindllm.training import resume
 
@@ -193,12 +195,18 @@ def launch_training(
     return Result(f"The workers have finished. Their logs are in {logs}", workers=cluster.workers, logs=str(logs))
 
 
+def diagnose(config: ConfigSource | None = None, overrides: Sequence[str] = ()) -> Result:
+    """Check versions and devices. With a config, try its model and layout on this machine against the CPU."""
+    from mindllm import doctor
+
+    job = Job.load(config or Config(), overrides)
+    return doctor.examine(job.config, job.architecture() if config or overrides else None)
+
+
 def _inference_job(config: ConfigSource, overrides: Sequence[str]) -> Job:
     job = Job.load(config, overrides).for_this_process()
     if launch.is_scheduler():
         launch.serve_as_scheduler()
-    from mindllm import parallel
-
     parallel.prepare_environment(job.config)
     return job
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from mindllm import checkpoint, console, data, planning
+from mindllm import checkpoint, console, data, parallel, planning
 from mindllm.config import Config, dump_config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.loading import Origins, load_with_origins, with_overrides
@@ -18,9 +17,6 @@ from mindllm.families import resolve_architecture
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import TensorSource
 from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
-
-if TYPE_CHECKING:
-    from mindllm.parallel import World
 
 logger = logging.getLogger(__name__)
 
@@ -119,10 +115,9 @@ class Job:
     def prepare(self, model: Model) -> data.PreparedData:
         return data.prepare(self.config, model.tokenizer, model.architecture.vocab)
 
-    def start(self) -> "World":
+    def start(self) -> parallel.World:
+        parallel.prepare_environment(self.config)
         with console.phase("Starting MindSpore"):
-            from mindllm import parallel
-
             return parallel.start(self.config)
 
     def check_trainable(self) -> None:
@@ -151,11 +146,15 @@ class Job:
 
     def for_this_process(self) -> "Job":
         """Outside msrun there is one device, whichever layout the model was trained in."""
-        if "MS_WORKER_NUM" in os.environ or self.config.parallel.cards == 1:
-            return self
-        logger.info("Running on one device. To use the layout in `parallel`, start this command through msrun.")
-        train = self.config.train.model_copy(update={"micro_batch": self.config.micro_batch})
-        return replace(self, config=self.config.model_copy(update={"parallel": ParallelConfig(), "train": train}))
+        config, layout = self.config, self.config.parallel
+        if "MS_WORKER_NUM" not in os.environ and layout.cards > 1:
+            logger.info("Running on one device. To use the layout in `parallel`, start this command through msrun.")
+            layout = ParallelConfig()
+        train = config.train.model_copy(update={"micro_batch": config.micro_batch})
+        if train.precision == "bf16" and not parallel.uses_ascend(config):
+            logger.info("Running in fp32, because a CPU has no bf16.")
+            train = train.model_copy(update={"precision": "fp32"})
+        return replace(self, config=config.model_copy(update={"parallel": layout, "train": train}))
 
     def _tokenizer(self, stored: Architecture | None, folder: Path | None) -> Tokenizer:
         family = self.config.model.family or (stored.family if stored else None)

@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.05
 _TAIL_LINES = 40
 _PR_SET_CHILD_SUBREAPER = 36
 _SCHEDULER = "scheduler"
+_NOISE = "Event base dispatch success"  # MindSpore logs this at exit, whatever its log level.
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # Ranks that stop on request do so together, after saving.
 
 
@@ -117,7 +118,8 @@ def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path) -> None:
                     raise WorkerFailed(name, status, _log(log_dir, name))
                 _kill([running.pop(name)])
             for line in shown:
-                console.write(line.rstrip("\n"))
+                if _NOISE not in line:
+                    console.write(line.rstrip("\n"))
     if stopped:
         raise WorkersStopped(stopped)
 

@@ -1,0 +1,116 @@
+"""The trials that a machine's devices are put through."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mindllm import console
+from mindllm.checkpoint import InitialWeights
+from mindllm.config import Config
+from mindllm.config.cluster import FusedConfig, ParallelConfig
+from mindllm.doctor.comparison import compare
+from mindllm.doctor.finding import Finding
+from mindllm.doctor.trial import RankTrial, run_trial
+from mindllm.errors import RunError, UserError
+from mindllm.families.architecture import Architecture
+from mindllm.planning.chips import find_chip
+from mindllm.planning.kernels import choose_kernels
+from mindllm.rehearsal.costs import GIB, compile_report
+from mindllm.rehearsal.reference import for_comparison, one_device
+from mindllm.rehearsal.shrink import changed, describe, shrink
+
+CPU_WORKERS = 2
+_DROPOUT = 0.1
+
+
+class Examination:
+    """With no `cards`, CPU workers stand in, as far as they can."""
+
+    def __init__(self, config: Config, arch: Architecture, cards: int, folder: Path) -> None:
+        self.config = changed(config, ascend={"profile_steps": None, "save_graphs": False})
+        self.arch, self.cards, self.folder = arch, cards, folder
+        self._small: tuple[Config, Architecture, list[RankTrial]] | None = None
+
+    def findings(self) -> Iterator[Finding]:
+        """A trial that crashes is a finding, and the others still run."""
+        yield from _guarded("layout", self.layout)
+        yield from _guarded("kernels", self.kernels)
+        yield from _guarded("memory", self.memory)
+
+    def layout(self) -> Iterator[Finding]:
+        config = self.config if self.cards else _for_cpu(self.config)
+        config, arch, _ = shrink(config, self.arch, self.cards or CPU_WORKERS)
+        config, arch = for_comparison(config), replace(arch, dropout=arch.dropout or _DROPOUT)
+        tried, asked = (f"{describe(c.parallel)} in {c.train.precision}" for c in (config, self.config))
+        if tried != asked:
+            yield Finding("layout", "note", f"this machine cannot run {asked}, so the trial has {tried}")
+        ranks = run_trial(config, arch, self.folder / "layout")
+        self._small = config, arch, ranks
+        if ranks[0].chip not in (None, self.config.chip):
+            yield Finding("chip", "note", f"found {ranks[0].chip}, but the config has `chip: {self.config.chip}`")
+            self.config = changed(self.config, chip=ranks[0].chip)
+        with console.phase("Trial: one CPU device"):
+            reference = one_device(config, arch).steps
+        start = InitialWeights(arch, config.seed)
+        yield compare(f"{tried}, with dropout, against one CPU device", ranks, reference, start, config.train.precision)
+        unaware = [number for number, rank in enumerate(ranks) if not rank.skipped_overflow]
+        detail = f"ranks {unaware} missed it or changed their state" if unaware else "every rank skipped the step"
+        yield Finding.judged("forced overflow", not unaware, detail)
+
+    def kernels(self) -> Iterator[Finding]:
+        """Each kernel is switched on alone in a whole step, so it is called as in training, backward pass included."""
+        if not self.cards:
+            yield Finding("kernels", "skipped", "the fused kernels need a card")
+            return
+        chosen = choose_kernels(self.config, self.arch, find_chip(self.config.chip))
+        yield from (Finding("kernels", "skipped", notice) for notice in chosen.notices)
+        names = [name for name in FusedConfig.model_fields if getattr(chosen, name)]
+        if not names:
+            return
+        one_card = changed(self.config, parallel=ParallelConfig(), train={"micro_batch": self.config.micro_batch})
+        config, arch, _ = shrink(for_comparison(one_card), self.arch)
+        start = InitialWeights(arch, config.seed)
+
+        def trial(kernel: str) -> list[RankTrial]:
+            switches = {name: name == kernel for name in FusedConfig.model_fields}
+            return run_trial(changed(config, ascend={"fused": switches}), arch, self.folder / kernel)
+
+        plain = trial("plain")[0].steps
+        for name in names:
+            try:
+                yield compare(f"{name} against its composition", trial(name), plain, start, config.train.precision)
+            except RunError as error:
+                yield Finding(name, "FAILED", f"{error}\nTo train without it, set ascend.fused.{name}=false.")
+
+    def memory(self) -> Iterator[Finding]:
+        is_full_size = self.config.parallel.cards <= self.cards
+        if is_full_size:
+            config, arch = self.config, self.arch
+            ranks = run_trial(config, arch, self.folder / "full_size", keep_state=False)
+        elif self._small:
+            config, arch, ranks = self._small
+        else:
+            yield Finding("memory", "skipped", "the layout's trial did not run")
+            return
+        for cost in compile_report(config, arch, self.folder / "graphs").ranks:
+            measured, predicted = ranks[cost.rank].peak_bytes, cost.memory.peak
+            detail = f"measured {measured / GIB:.3g} GiB, predicted {predicted / GIB:.3g} GiB"
+            if not self.cards:
+                detail += "; on CPU the measure is the whole process, so the two are not comparable"
+            subject = f"memory of stage {cost.stage}, {'at full size' if is_full_size else 'shrunken'}"
+            yield Finding(subject, "note", detail, {"measured_bytes": measured, "predicted_bytes": predicted})
+
+
+def _for_cpu(config: Config) -> Config:
+    precision = "fp32" if config.train.precision == "fp32" else "fp16"
+    layout = ParallelConfig(dp=min(config.parallel.cards, CPU_WORKERS), recompute=config.parallel.recompute)
+    rows = config.micro_batch
+    train = {"precision": precision, "micro_batch": rows, "global_batch": layout.dp * rows * config.accumulation}
+    return changed(config, parallel=layout, train=train)
+
+
+def _guarded(subject: str, trial: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from trial()
+    except (RunError, UserError) as error:
+        yield Finding(subject, "FAILED", str(error))

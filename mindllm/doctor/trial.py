@@ -1,0 +1,93 @@
+"""The rehearsal's trial on real devices. This module is also what each of the trial's processes runs."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mindllm import console, launch, parallel
+from mindllm.checkpoint import InitialWeights
+from mindllm.config import Config
+from mindllm.data import Batch, synthetic_batch
+from mindllm.families.architecture import Architecture
+from mindllm.rehearsal.reference import STEPS, Outcome, trial_controls
+
+
+@dataclass(frozen=True)
+class RankTrial:
+    steps: list[Outcome]
+    skipped_overflow: bool
+    """Whether this rank reported the forced overflow, and kept its state."""
+    peak_bytes: int
+    chip: str | None
+
+
+def run_trial(config: Config, arch: Architecture, log_dir: Path, keep_state: bool = True) -> list[RankTrial]:
+    """Raises RunError, with the end of the log, if a process fails."""
+    log_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="mindllm-") as folder, console.phase(f"Trial: {log_dir.name}"):
+        Path(folder, "request").write_bytes(pickle.dumps((config, arch, keep_state)))
+        _run_processes(config.parallel.cards, ["-c", f"import {__name__} as trial; trial.work()", folder], log_dir)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(config.parallel.cards)]
+
+
+def _run_processes(workers: int, arguments: list[str], log_dir: Path) -> None:
+    if workers > 1:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        launch.run_workers(launch.Cluster(workers, master_port=port), arguments, log_dir)
+        return
+    log = log_dir / "worker_0.log"
+    with log.open("wb") as file:
+        status = subprocess.call([sys.executable, *arguments], stdout=file, stderr=file, env=launch.environment())
+    if status:
+        raise launch.WorkerFailed("0", status, log)
+
+
+def work() -> None:
+    if launch.is_scheduler():
+        launch.serve_as_scheduler()
+    folder = Path(sys.argv[1])
+    try:
+        config, arch, keep_state = pickle.loads((folder / "request").read_bytes())
+        world = parallel.start(config)
+        (folder / str(world.rank)).write_bytes(pickle.dumps(_train(config, arch, world, keep_state)))
+        world.barrier()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # At a normal exit MindSpore waits for its peers.
+
+
+def _train(config: Config, arch: Architecture, world: parallel.World, keep_state: bool) -> RankTrial:
+    from mindllm.training.engine import Controls, Engine
+
+    engine = Engine(config, arch, world)
+    engine.compile()
+    engine.load(InitialWeights(arch, config.seed))
+    batches = [(n, synthetic_batch(config, arch.vocab, step=n, dp_rank=world.dp_rank)) for n in range(1, STEPS + 1)]
+    last = batches[-1][1]
+    # The step after the overflow shows whether it left anything in an accumulator.
+    feeds = engine.feed([*batches[:-1], (STEPS, _overflowing(last) if world.dp_rank == 0 else last), batches[-1]])
+
+    def step(controls: Controls) -> Outcome:
+        return Outcome(engine.step(next(feeds), controls), list(engine.pieces()) if keep_state else [])
+
+    steps = [step(trial_controls(config, number)) for number in range(1, STEPS)]
+    forced = step(Controls(STEPS, 1e-3, 2.0**20, STEPS - 1))
+    kept = all(np.array_equal(a.values, b.values) for a, b in zip(forced.pieces, steps[-1].pieces, strict=True))
+    steps.append(step(trial_controls(config, STEPS)))
+    return RankTrial(steps, forced.result.overflow and kept, world.peak_memory(), world.chip and world.chip.name)
+
+
+def _overflowing(batch: Batch) -> Batch:
+    """Finite inputs, so the device's own arithmetic has to overflow: one token's scaled gradient fits no float."""
+    weights = batch.loss_weights.copy()
+    weights[0, 0] = 1e36
+    return batch._replace(loss_weights=weights)

@@ -1,0 +1,101 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from mindllm.checkpoint import InitialWeights
+from mindllm.config import Config
+from mindllm.doctor import devices
+from mindllm.doctor.comparison import compare
+from mindllm.doctor.trial import run_trial
+from mindllm.families import resolve_architecture
+from mindllm.families.tensors import FIRST_MOMENT
+from mindllm.rehearsal.reference import for_comparison, one_device
+
+MODEL = {"family": "baichuan2", "layers": 1, "hidden": 32, "heads": 2, "ffn": 48, "vocab": 50, "dropout": 0.1}
+CONFIG = for_comparison(Config(device="cpu", model=MODEL, data={"seq_length": 16}, train={"precision": "fp16"}))
+ARCH = resolve_architecture(CONFIG.model)
+NAME = "layers.0.mlp.down.weight"
+
+
+@pytest.fixture(scope="module")
+def rank(tmp_path_factory):
+    return run_trial(CONFIG, ARCH, tmp_path_factory.mktemp("trial"))[0]
+
+
+@pytest.fixture(scope="module")
+def judge():
+    reference = one_device(CONFIG, ARCH).steps
+    return lambda rank: compare("trial", [rank], reference, InitialWeights(ARCH, CONFIG.seed), "fp16")
+
+
+def with_last_step(rank, **changes):
+    return replace(rank, steps=[*rank.steps[:-1], replace(rank.steps[-1], **changes)])
+
+
+def test_fp16_with_dropout_agrees_with_fp32_and_skips_the_forced_overflow(rank, judge):
+    assert judge(rank).verdict == "ok"
+    assert rank.skipped_overflow and not any(step.result.overflow for step in rank.steps)
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_one_wrong_gradient_fails_by_name(rank, judge, factor):
+    pieces = rank.steps[-1].pieces
+    faulty = [replace(p, values=p.values * factor) if (p.kind, p.name) == (FIRST_MOMENT, NAME) else p for p in pieces]
+    finding = judge(with_last_step(rank, pieces=faulty))
+    assert finding.verdict == "FAILED" and f"gradient of {NAME} differs most" in finding.detail
+
+
+def test_a_tensor_that_no_rank_holds_fails(rank, judge):
+    assert judge(with_last_step(rank, pieces=[p for p in rank.steps[-1].pieces if p.name != NAME])).verdict == "FAILED"
+
+
+def test_a_wrong_loss_fails(rank, judge):
+    result = rank.steps[-1].result
+    assert judge(with_last_step(rank, result=replace(result, loss=result.loss * 1.01))).verdict == "FAILED"
+
+
+@pytest.mark.ci
+def test_other_dropout_masks_fail(judge, tmp_path):
+    assert judge(run_trial(CONFIG, replace(ARCH, dropout=0.11), tmp_path)[0]).verdict == "FAILED"
+
+
+@pytest.mark.ci
+def test_two_cpu_workers_stand_in_for_a_larger_layout(cli, tiny_recipe, tmp_path):
+    layout = ["parallel={dp: 2, mp: 2}", "train.precision=bf16", f"output_dir={tmp_path}"]
+    done = cli("doctor", "--config", tiny_recipe, *layout, "--json")
+    report = json.loads((tmp_path / "doctor/report.json").read_text())
+    assert report["passed"] and report["findings"] == done.json["findings"]
+    findings = {finding["subject"]: finding for finding in report["findings"]}
+    assert findings["dp 2 x mp 1 x pp 1 in fp16, with dropout, against one CPU device"]["verdict"] == "ok"
+    assert (findings["forced overflow"]["verdict"], findings["kernels"]["verdict"]) == ("ok", "skipped")
+    assert min(findings["memory of stage 0, shrunken"]["figures"].values()) > 0
+
+
+@pytest.mark.ci
+def test_the_trials_for_cards_switch_on_one_kernel_at_a_time(tmp_path, monkeypatch):
+    """The CPU poses as a card and runs every kernel as its composition, so this tests the procedure alone."""
+    switched_on = {}
+
+    def watched(config, arch, log_dir, **options):
+        switched_on[log_dir.name] = [name for name, on in config.ascend.fused if on]
+        if log_dir.name == "rope":
+            arch = replace(arch, rope_theta=100.0)  # a kernel that computes something else
+        if log_dir.name == "adamw":
+            arch = replace(arch, heads=5)  # and one that crashes
+        return run_trial(config, arch, log_dir, **options)
+
+    monkeypatch.setattr(devices, "run_trial", watched)
+    config = devices.changed(CONFIG, ascend={"fused": {"swiglu": False}})
+    examination = devices.Examination(config, ARCH, cards=1, folder=tmp_path)
+    verdicts = {finding.subject.split()[0]: finding.verdict for finding in examination.kernels()}
+    assert verdicts == {"kernels": "skipped", "rms_norm": "ok", "rope": "FAILED", "adamw": "FAILED"}
+    assert switched_on == {"plain": [], "rms_norm": ["rms_norm"], "rope": ["rope"], "adamw": ["adamw"]}
+    assert [finding.subject for finding in examination.memory()] == ["memory of stage 0, at full size"]
+
+
+def test_a_failure_is_exit_code_1_and_no_trial_runs(cli, tiny_recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
+    done = cli("doctor", "--config", tiny_recipe, "device=ascend", f"output_dir={tmp_path}", code=1)
+    assert "no card is visible" in done.stdout
+    assert [path.name for path in (tmp_path / "doctor").iterdir()] == ["report.json"]
