@@ -26,6 +26,7 @@ class PlainAttention(Layer):
         self.grouped = (rows, arch.kv_heads, arch.heads // arch.kv_heads * length, -1)
         self.by_head = (rows, arch.heads, length, -1)
         scores = "rows heads queries keys"
+        self.reshape, self.cast = build.op(ops.Reshape()), build.op(ops.Cast())
         self.scale = build.op(Muls(), "rows length heads head")
         self.heads_first = build.op(ops.Transpose(), "rows length heads head")
         self.score = build.op(ops.BatchMatMul(transpose_b=True), "rows kv_heads queries head, rows kv_heads keys head")
@@ -39,14 +40,14 @@ class PlainAttention(Layer):
     def construct(self, q: Tensor, k: Tensor, v: Tensor, masks: Masks, keys: Tensor) -> Tensor:
         mask, alibi = masks
         swap = (0, 2, 1, 3)
-        q = ops.reshape(self.heads_first(self.scale(q, self.factor), swap), self.grouped)
-        scores = ops.reshape(self.score(q, self.heads_first(k, swap)), self.by_head)
-        scores = self.add_mask(ops.cast(scores, ms.float32), mask)
+        q = self.reshape(self.heads_first(self.scale(q, self.factor), swap), self.grouped)
+        scores = self.reshape(self.score(q, self.heads_first(k, swap)), self.by_head)
+        scores = self.add_mask(self.cast(scores, ms.float32), mask)
         if alibi is not None:
             scores = self.add_alibi(scores, alibi)
-        weights = self.dropout(ops.cast(self.softmax(scores), v.dtype), keys)
-        mixed = self.mix(ops.reshape(weights, self.grouped), self.heads_first(v, swap))
-        return self.length_first(ops.reshape(mixed, self.by_head), swap)
+        weights = self.dropout(self.cast(self.softmax(scores), v.dtype), keys)
+        mixed = self.mix(self.reshape(weights, self.grouped), self.heads_first(v, swap))
+        return self.length_first(self.reshape(mixed, self.by_head), swap)
 
 
 class FlashAttention(Layer):
@@ -85,7 +86,7 @@ class Attention(Layer):
         if build.kernels.flash_attention:
             self.attend = FlashAttention(build)
         else:
-            self.attend = build.recomputed(PlainAttention(build, name), under="selective")
+            self.attend = PlainAttention(build.cheap(), name)
         self.output = Linear(build, f"{name}.output", "heads", "hidden")
 
     def construct(self, x: Tensor, angles: Angles, masks: Masks, keys: Tensor) -> Tensor:

@@ -1,10 +1,8 @@
 """What every layer is built from."""
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import mindspore as ms
-from mindspore import nn
 from mindspore.ops import Primitive
 
 from mindllm._mindspore import empty_parameter
@@ -16,8 +14,6 @@ from mindllm.families.placement import is_frozen, padded_vocab, parameter_specs
 from mindllm.parallel.strategy import shard
 from mindllm.parallel.world import World
 from mindllm.planning.kernels import Kernels, choose_kernels
-
-AnyCell = TypeVar("AnyCell", bound=nn.Cell)
 
 DTYPES = {"fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
 
@@ -32,6 +28,7 @@ class Builder:
     kernels: Kernels
     rows: int  # in one micro-batch of the graph
     parameters: dict[str, ms.Parameter] = field(repr=False)
+    recomputes: bool = False
 
     @classmethod
     def create(cls, config: Config, arch: Architecture, world: World) -> "Builder":
@@ -69,13 +66,15 @@ class Builder:
     def parts(self, axis: str) -> int:
         return parts(axis, self.parallel)
 
-    def op(self, operator: Primitive, signature: str) -> Primitive:
-        if self.parallel.cards > 1:
-            shard(operator, signature, self.parallel)
-        return operator
+    def cheap(self) -> "Builder":
+        """For layers that are cheap to compute and dear to keep, which selective recomputation runs again.
 
-    def recomputed(self, cell: AnyCell, under: str) -> AnyCell:
-        """Marks a cell whose activations are recomputed when `parallel.recompute` is `under`."""
-        if self.parallel.recompute == under:
-            cell.recompute()
-        return cell
+        It marks their operators one by one: with whole cells marked, compile time grows exponentially with depth.
+        """
+        return replace(self, recomputes=self.parallel.recompute == "selective")
+
+    def op(self, operator: Primitive, signature: str | None = None) -> Primitive:
+        """A cast or a reshape needs no signature: it follows its neighbours."""
+        if signature and self.parallel.cards > 1:
+            shard(operator, signature, self.parallel)
+        return operator.recompute() if self.recomputes else operator

@@ -23,6 +23,8 @@ class Block(Layer):
         self.mlp = FeedForward(build, f"{name}.mlp")
         self.mlp_dropout = stream_dropout(build, f"{name}.mlp.down")
         self.add = build.op(ops.Add(), "stream hidden, stream hidden")
+        if build.parallel.recompute == "full":
+            self.recompute()
 
     def construct(self, x: Tensor, angles: Angles, masks: Masks, keys: Tensor) -> Tensor:
         x = self.add(x, self.attention_dropout(self.attention(self.attention_norm(x), angles, masks, keys), keys))
@@ -37,8 +39,7 @@ class Stage(Layer):
         self.all_rows = AllRows(build)
         self.angles = RotaryAngles(build) if build.arch.position_scheme == "rope" else None
         self.masks = (FlashMasks if build.kernels.flash_attention else PlainMasks)(build)
-        blocks = [build.recomputed(Block(build, f"layers.{layer}"), under="full") for layer in layers]
-        self.blocks = nn.CellList(blocks, auto_prefix=False)
+        self.blocks = nn.CellList([Block(build, f"layers.{layer}") for layer in layers], auto_prefix=False)
 
     def construct(self, x: Tensor, position_ids: Tensor, visibility: Tensor, keys: Tensor) -> Tensor:
         angles = None if self.angles is None else self.angles(self.all_rows(position_ids))

@@ -24,24 +24,24 @@ class SwiGLU(Layer):
         self.by_part, self.merged = (build.tokens, build.parts("mlp"), -1), (build.tokens, -1)
         axes = "tokens mlp units"
         self.fused = build.op(Swiglu(), axes) if build.kernels.swiglu else None
+        self.reshape = build.op(ops.Reshape())
         self.halve = build.op(ops.Split(2, 2), axes)
         self.silu = build.op(SiLU(), axes)
         self.mul = build.op(ops.Mul(), f"{axes}, {axes}")
 
     def construct(self, x: Tensor) -> Tensor:
-        x = ops.reshape(x, self.by_part)
+        x = self.reshape(x, self.by_part)
         if self.fused is not None:
-            return ops.reshape(self.fused(x, -1), self.merged)
+            return self.reshape(self.fused(x, -1), self.merged)
         gate, up = self.halve(x)
-        return ops.reshape(self.mul(self.silu(gate), up), self.merged)
+        return self.reshape(self.mul(self.silu(gate), up), self.merged)
 
 
 class FeedForward(Layer):
     def __init__(self, build: Builder, name: str) -> None:
         super().__init__()
         self.up = Linear(build, f"{name}.up", "hidden", "mlp")
-        activation = GELU if build.arch.activation == "gelu" else SwiGLU
-        self.activation = build.recomputed(activation(build), under="selective")
+        self.activation = (GELU if build.arch.activation == "gelu" else SwiGLU)(build.cheap())
         self.down = Linear(build, f"{name}.down", "mlp", "hidden")
 
     def construct(self, x: Tensor) -> Tensor:

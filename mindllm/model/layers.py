@@ -59,11 +59,12 @@ class LayerNorm(Layer):
     def __init__(self, build: Builder, name: str) -> None:
         super().__init__()
         self.gain, self.bias = build.parameters[f"{name}.gain"], build.parameters[f"{name}.bias"]
+        self.cast = build.op(ops.Cast())
         self.normalize = build.op(ops.LayerNorm(1, 1, build.arch.norm_eps), "stream hidden, hidden, hidden")
 
     def construct(self, x: Tensor) -> Tensor:
-        y = self.normalize(ops.cast(x, ms.float32), ops.cast(self.gain, ms.float32), ops.cast(self.bias, ms.float32))
-        return ops.cast(y[0], x.dtype)
+        y = self.normalize(self.cast(x, ms.float32), ops.cast(self.gain, ms.float32), ops.cast(self.bias, ms.float32))
+        return self.cast(y[0], x.dtype)
 
 
 class RMSNorm(Layer):
@@ -71,6 +72,7 @@ class RMSNorm(Layer):
         super().__init__()
         self.gain, self.eps = build.parameters[f"{name}.gain"], build.arch.norm_eps
         self.fused = build.op(RmsNorm(self.eps), "stream hidden, hidden") if build.kernels.rms_norm else None
+        self.cast = build.op(ops.Cast())
         self.square = build.op(ops.Square(), "stream hidden")
         self.mean = build.op(ops.ReduceMean(keep_dims=True), "stream hidden")
         self.add_eps = build.op(ops.Add(), "stream 1, ")
@@ -81,13 +83,13 @@ class RMSNorm(Layer):
     def construct(self, x: Tensor) -> Tensor:
         if self.fused is not None:
             return self.fused(x, self.gain)[0]
-        wide = ops.cast(x, ms.float32)
+        wide = self.cast(x, ms.float32)
         y = self.normalize(wide, self.rsqrt(self.add_eps(self.mean(self.square(wide), 1), self.eps)))
-        return ops.cast(self.scale(y, ops.cast(self.gain, ms.float32)), x.dtype)
+        return self.cast(self.scale(y, ops.cast(self.gain, ms.float32)), x.dtype)
 
 
 def norm(build: Builder, name: str) -> Layer:
-    return build.recomputed((LayerNorm if build.arch.norm == "layer" else RMSNorm)(build, name), under="selective")
+    return (LayerNorm if build.arch.norm == "layer" else RMSNorm)(build.cheap(), name)
 
 
 class Dropout(Layer):
@@ -111,6 +113,7 @@ class Dropout(Layer):
         key_axes, salt_axes = (" ".join(name if name in has else "1" for name in names) for has in (tokens, features))
         self.mix = build.op(ops.Mul(), f"{key_axes}, {salt_axes}")
         self.below = build.op(ops.Less(), f"{axes}, ")
+        self.cast = build.op(ops.Cast())
         self.mask = build.op(ops.Mul(), f"{axes}, {axes}")
         self.rescale = build.op(Muls(), axes)
 
@@ -118,7 +121,7 @@ class Dropout(Layer):
         if not self.enabled:
             return x
         kept = self.below(self.mix(ops.reshape(keys, self.key_shape), self.salt), self.threshold)
-        return self.rescale(self.mask(x, ops.cast(kept, x.dtype)), self.gain)
+        return self.rescale(self.mask(x, self.cast(kept, x.dtype)), self.gain)
 
 
 def stream_dropout(build: Builder, site: str) -> Dropout:

@@ -3,11 +3,15 @@
 import mindspore as ms
 
 from mindllm.config.schema import Config
+from mindllm.errors import UserError
 from mindllm.parallel.world import World
+from mindllm.planning.layout import card_count_mistake, is_partitionable
 
 
 def configure_partitioner(config: Config, world: World) -> None:
     parallel = config.parallel
+    if not is_partitionable(world.size):
+        raise UserError(f"parallel: {card_count_mistake(parallel)}")
     ms.set_auto_parallel_context(
         parallel_mode="semi_auto_parallel",
         device_num=world.size,

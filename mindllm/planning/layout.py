@@ -46,6 +46,11 @@ def _frozen(config: Config, arch: Architecture) -> Iterator[Mistake]:
             break
     if all(is_frozen(spec, patterns) for spec in specs):
         yield "train.freeze", "every tensor is frozen; leave some to train"
+    elif not any(_stages(config, arch)):
+        staged = parameter_specs(arch, config.parallel).values()
+        training = {spec.stages[0] for spec in staged if not is_frozen(spec, patterns)}
+        if idle := [stage for stage in range(config.parallel.pp) if stage not in training]:
+            yield "train.freeze", f"nothing is left to train in stage {idle[0]}; freeze less, or use fewer stages"
 
 
 def _stages(config: Config, arch: Architecture) -> Iterator[Mistake]:
@@ -72,7 +77,19 @@ def _batch(config: Config) -> Iterator[Mistake]:
         yield "train.global_batch", f"{pp} stages need {pp} micro-batches, not {config.accumulation}; {remedy}"
 
 
+def is_partitionable(cards: int) -> bool:
+    return cards in (1, 2, 4) or cards % 8 == 0
+
+
+def card_count_mistake(parallel: ParallelConfig) -> str:
+    layout = f"dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} is {parallel.cards} cards"
+    return f"{layout}, but MindSpore partitions over 1, 2, 4 or a multiple of 8"
+
+
 def _device(config: Config) -> Iterator[Mistake]:
+    parallel = config.parallel
+    if not is_partitionable(parallel.cards) and (config.device == "ascend" or parallel.cards > parallel.dp):
+        yield "parallel", card_count_mistake(parallel)
     if config.chip not in CHIPS:
         yield "chip", f"unknown chip {config.chip!r}; choose {_listed(CHIPS)}"
     elif config.train.precision == "bf16" and CHIPS[config.chip].first_generation:

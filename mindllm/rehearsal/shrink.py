@@ -1,5 +1,6 @@
 """A model small enough to replay, with the layout and the options of the real one."""
 
+import itertools
 import math
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
@@ -13,10 +14,12 @@ from mindllm.families.axes import stage_layers
 from mindllm.families.placement import padded_vocab
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import ALIBI_ROWS, choose_kernels
+from mindllm.planning.layout import is_partitionable
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
-MAX_CARDS = 16  # each rank takes seconds to compile
+MAX_CARDS = 24  # each rank takes seconds to compile
+_SHRUNK_CARDS = 16
 
 
 def changed(settings: Settings, **changes: Any) -> Settings:
@@ -61,10 +64,13 @@ def describe(parallel: ParallelConfig) -> str:
 
 
 def _layout(parallel: ParallelConfig, layers: int, max_cards: int) -> ParallelConfig:
-    degrees = {"dp": parallel.dp, "pp": parallel.pp, "mp": parallel.mp}
-    while math.prod(degrees.values()) > max_cards:
-        name = "dp" if degrees["dp"] > 2 else max(degrees, key=lambda name: degrees[name])
-        degrees[name] = math.ceil(degrees[name] / 2)
+    degrees = {"mp": parallel.mp, "pp": parallel.pp, "dp": parallel.dp}
+    if parallel.cards > max_cards:
+        limit = min(max_cards, _SHRUNK_CARDS)
+        smaller = itertools.product(*(range(1, min(degree, limit) + 1) for degree in degrees.values()))
+        valid = [sizes for sizes in smaller if math.prod(sizes) <= limit and is_partitionable(math.prod(sizes))]
+        # Keep every kind of split if possible, then as much of mp and pp as possible.
+        degrees = dict(zip(degrees, max(valid, key=lambda sizes: (-sizes.count(1), sizes)), strict=True))
     counts = [len(stage) for stage in stage_layers(layers, parallel)]
     # Uneven stages stay uneven, and a single stage keeps a layer that feeds another.
     kept = [1 + (count > min(counts)) for count in counts[-degrees["pp"] :]] if degrees["pp"] > 1 else [min(layers, 2)]
