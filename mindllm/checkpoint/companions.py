@@ -7,18 +7,18 @@ from mindllm.tokenizers import Tokenizer
 
 SOURCE = "source"  # their folder within a checkpoint
 
-_MODELLING = ("*.py", CONFIG, "generation_config.json")
-_VOCABULARIES = ("*.model", "tokenizer.json")
+_MODELLING = ("*.py", CONFIG)
+_TOKENIZER_BOUND = ("*.model", "tokenizer.json", "generation_config.json")
 
 
 def source_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
-    """Those of a Hugging Face folder, or those that a checkpoint carries. A vocabulary comes only if it is in use."""
+    """Those of a Hugging Face folder, or those that a checkpoint carries. Another tokenizer displaces theirs."""
     home = folder / SOURCE if (folder / SOURCE / CONFIG).is_file() else folder
     if not (home / CONFIG).is_file():
         return {}
-    vocabularies = _read(home, _VOCABULARIES)
-    in_use = tokenizer is not None and tokenizer.files[tokenizer.model_file] in vocabularies.values()
-    return _read(home, _MODELLING) | (vocabularies if in_use else {})
+    bound = _read(home, _TOKENIZER_BOUND)
+    replaced = tokenizer is not None and tokenizer.files[tokenizer.model_file] not in bound.values()
+    return _read(home, _MODELLING) | ({} if replaced else bound)
 
 
 def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:

@@ -37,7 +37,7 @@ def read_description(path: Path, model: ModelConfig) -> Architecture:
             raise ValueError(f"its `{RECORD}` entry has version {record['version']}; upgrade mindllm")
         family = _family(config, record.get("family") or model.family)
         fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
-        return parse_architecture(asdict(family.smallest) | fields)
+        return parse_architecture(asdict(replace(family.smallest, **fields)))
     except KeyError as error:
         raise UserError(f"{path} lacks the key {error}.") from error
     except (ValueError, TypeError, AttributeError, UserError) as error:
@@ -48,13 +48,13 @@ def describe(arch: Architecture) -> dict[str, Any]:
     """The config.json of an architecture, unless the family's readers would build another model from it."""
     family = find_family(arch.family)
     config = {"model_type": family.model_type, **family.to_hf(arch)}
-    understood = replace(family.smallest, **family.from_hf(config))
+    understood = vars(replace(family.smallest, **family.from_hf(config)))
     lost = [
         f"{key} = {value}"
-        for key, value in asdict(arch).items()
-        if value != getattr(understood, key) and key not in ("dropout", "z_loss", "init_std")
+        for key, value in vars(arch).items()
+        if value != understood[key] and key not in ("dropout", "z_loss", "init_std")
     ]
-    if understood.head == "normalized" and arch.head == "plain":
+    if understood["head"] == "normalized" and arch.head == "plain":
         lost.remove("head = plain")
         log.warning("The head is plain, and config.json records that, but %s's own code normalises it.", arch.family)
     if lost:

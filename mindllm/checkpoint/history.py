@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint.arrays import DamagedFile, row_blocks
-from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
+from mindllm.checkpoint.native import MANIFEST, Checkpoint, is_unfinished, open_checkpoint
 from mindllm.config.checkpoint import CheckpointConfig
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def latest_checkpoint(
             return checkpoint
         except DamagedFile as error:
             log.warning("Passing over checkpoint %s: %s", folder.name, error)
-            damage = error if is_complete(folder) else damage
+            damage = damage if is_unfinished(folder) else error
     if damage:
         raise DamagedFile(
             f"No checkpoint in {output_dir} is sound. {damage} Restore a copy, or train afresh with "
@@ -69,16 +69,20 @@ def survivors(steps: Sequence[int], policy: CheckpointConfig) -> set[int]:
 def prune(output_dir: str | Path, policy: CheckpointConfig) -> None:
     folders = complete_folders(output_dir)
     for step in folders.keys() - survivors(list(folders), policy):
-        storage.remove(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is not taken for damaged
+        storage.remove(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is never listed
         storage.remove(folders[step])
 
 
-def clear_after(output_dir: str | Path, step: int) -> None:
-    """Make way for a run that continues from `step`: delete unfinished saves, and move later checkpoints aside."""
-    for saved, folder in step_folders(output_dir).items():
-        if not is_complete(folder):
+def delete_unfinished(output_dir: str | Path) -> None:
+    for folder in step_folders(output_dir).values():
+        if is_unfinished(folder):
             storage.remove(folder)
-        elif saved > step:
+
+
+def set_aside_after(output_dir: str | Path, step: int) -> None:
+    """Make way for a run that continues from `step`."""
+    for saved, folder in step_folders(output_dir).items():
+        if saved > step:
             names = (folder.with_name(f"{folder.name}.abandoned-{n}") for n in itertools.count(1))
             aside = folder.rename(next(name for name in names if not name.exists()))
             if (metrics := Path(output_dir) / "metrics.jsonl").is_file():  # it is about to lose these steps

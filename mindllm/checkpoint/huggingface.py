@@ -58,7 +58,7 @@ def download(hub_id: str) -> Path:
                 f"model.weights: there is no file or folder {hub_id!r}, and the Hugging Face hub did not supply it: "
                 f"{cause}\nCheck the name, set HF_ENDPOINT to a mirror, or name a folder that holds the model."
             ) from error
-        if holds_weights(folder):
+        if any(folder.glob(_with_shards(container))):
             break
     return folder
 

@@ -81,7 +81,7 @@ def _newest_common_save(folders: Mapping[int, Path]) -> dict[int, Path]:
         newest = listed([str(files[max(files)]) for files in saves.values()])
         raise DamagedFile(f"No step was saved by every rank. The newest files are {newest}.")
     chosen = {rank: files[max(common)] for rank, files in saves.items()}
-    if behind := [str(rank) for rank, files in saves.items() if max(files) < max(map(max, saves.values()))]:
+    if behind := [rank for rank, files in saves.items() if max(files) < max(map(max, saves.values()))]:
         log.warning("The newest save is missing on rank %s, so an earlier one is used.", listed(behind))
     if any(len(files) > 1 for files in saves.values()):
         log.info("Using %s, the newest complete save.", next(iter(chosen.values())).name)
@@ -126,6 +126,6 @@ def _place(folder: Path, name: str, layout: TensorLayout, slices: Mapping[int, A
         tiles[tuple(axis.start for axis in region)] = (region, array)  # replicas fall together
     shape = layout.whole_shape(held[min(held)].shape) if held else ()
     if not held or not tile_exactly([region for region, _ in tiles.values()], shape):
-        absent = listed([str(rank) for rank in layout.ranks if rank not in held])
+        absent = listed([rank for rank in layout.ranks if rank not in held])
         raise DamagedFile(f"{folder} lacks the slice of {name} " + (f"from rank {absent}." if absent else "in part."))
     return Mosaic(shape, list(tiles.values()))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -55,6 +56,18 @@ def part_marker(folder: Path, rank: int) -> Path:
     return folder / f"part-{rank:05d}.json"
 
 
+def failure_marker(folder: Path, rank: int) -> Path:
+    return folder / f"failed-{rank:05d}.txt"
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Plainly a save that was cut off, and not a checkpoint that lost its manifest or another tool's folder."""
+    names = [path.name for path in folder.glob("*")]
+    early = rf"\.?({'|'.join(STATE_KINDS)}|part|failed)-\d{{5}}\."
+    has_parts = any(re.match(r"part-\d{5}\.json", name) for name in names)
+    return MANIFEST not in names and (has_parts or all(re.match(early, name) for name in names))
+
+
 def write_part(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
     """Write one rank's slices, a file for each kind, and then the marker that says that they are done."""
     by_kind = defaultdict(list)
@@ -78,7 +91,7 @@ def write_manifest(
 ) -> None:
     """Complete a checkpoint whose parts are all done. `extras` name its other files, such as the tokenizer's."""
     markers = [part_marker(folder, rank) for rank in range(ranks)]
-    if missing := [str(rank) for rank, marker in enumerate(markers) if not marker.exists()]:
+    if missing := [rank for rank, marker in enumerate(markers) if not marker.exists()]:
         raise RunError(f"{folder} lacks the part of rank {listed(missing)}.")
     parts = [storage.read_json(marker) for marker in markers]
     files = {name: entry for part in parts for name, entry in part["files"].items()}
@@ -100,7 +113,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """Check the manifest and the size of every file. Slices are checked as they are read."""
     path = folder / MANIFEST
     if not path.is_file():
-        raise DamagedFile(f"{folder} has no {MANIFEST}, so its save never finished.")
+        raise DamagedFile(f"{folder} has no {MANIFEST}, so its save never finished or that file was deleted.")
     try:
         body = storage.read_json(path)
     except UserError as error:

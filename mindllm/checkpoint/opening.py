@@ -1,11 +1,12 @@
 """Tell from `model.weights` what kind of weights it names, and open them."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from mindllm.checkpoint import history, huggingface, mindformers
 from mindllm.checkpoint.adaptation import adapt, adapted_architecture
-from mindllm.checkpoint.description import read_description
+from mindllm.checkpoint.description import CONFIG, read_description
 from mindllm.checkpoint.native import MANIFEST, open_checkpoint
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.model import ModelConfig
@@ -20,30 +21,38 @@ _KINDS = (
 )
 
 
+class _NoWeights(UserError):
+    """They may come later, so a check goes on without them."""
+
+
 def open_weights(name: str, model: ModelConfig) -> Weights:
     """Open a hub id, a file or a folder, reading headers only. A checkpoint's optimizer state is left behind."""
     path = huggingface.download(name) if huggingface.is_hub_id(name) else Path(name).expanduser()
+    return adapt(_open(path, model), model)
+
+
+def peek_architecture(name: str, model: ModelConfig) -> Architecture | None:
+    """What `open_weights` would find, with no download. None if neither the weights nor their config are here yet."""
+    path = Path(name).expanduser()
+    if huggingface.is_hub_id(name):
+        config = huggingface.cached_config(name)
+    else:
+        with suppress(_NoWeights):
+            return adapted_architecture(_open(path, model).architecture, model)
+        config = path / CONFIG
+    return adapted_architecture(read_description(config, model), model) if config and config.is_file() else None
+
+
+def _open(path: Path, model: ModelConfig) -> Weights:
     try:
-        return adapt(_open(path, model), model)
+        return _open_by_kind(path, model)
     except OSError as error:
         raise UserError(f"model.weights: cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def peek_architecture(name: str, model: ModelConfig) -> Architecture | None:
-    """What `open_weights` would find, with no download. None if the weights are not here yet."""
-    path = Path(name).expanduser()
-    if huggingface.is_hub_id(name):
-        config = huggingface.cached_config(name)
-    elif not path.exists():
-        return None
-    else:
-        return open_weights(name, model).architecture
-    return adapted_architecture(read_description(config, model), model) if config else None
-
-
-def _open(path: Path, model: ModelConfig) -> Weights:
+def _open_by_kind(path: Path, model: ModelConfig) -> Weights:
     if not path.exists():
-        raise UserError(f"model.weights: there is no file or folder {path}.")
+        raise _NoWeights(f"model.weights: there is no file or folder {path}.")
     if path.is_file():
         if path.suffix == mindformers.SUFFIX:
             return mindformers.open_ckpt_weights(path, model)
@@ -60,4 +69,4 @@ def _open(path: Path, model: ModelConfig) -> Weights:
     if checkpoint := history.latest_checkpoint(run, verify=lambda _: None):
         log.info("model.weights: using %s.", checkpoint.folder)
         return checkpoint
-    raise UserError(f"model.weights: {path} holds no weights. {_KINDS}")
+    raise _NoWeights(f"model.weights: {path} holds no weights. {_KINDS}")

@@ -11,7 +11,7 @@ from typing import Any
 from mindllm import storage
 from mindllm.checkpoint import history
 from mindllm.checkpoint.companions import SOURCE, source_files
-from mindllm.checkpoint.native import part_marker, write_manifest, write_part
+from mindllm.checkpoint.native import failure_marker, part_marker, write_manifest, write_part
 from mindllm.checkpoint.tables import listed
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError
@@ -89,9 +89,10 @@ class Saver:
 
     def _await_parts(self, folder: Path) -> None:
         deadline = time.monotonic() + PART_TIMEOUT
-        while late := [str(rank) for rank in range(self._ranks) if not part_marker(folder, rank).exists()]:
-            for failure in folder.glob("failed-*.txt"):
-                raise RunError(failure.read_text(encoding="utf-8"))
+        while late := [rank for rank in range(self._ranks) if not part_marker(folder, rank).exists()]:
+            for rank in late:
+                if failure_marker(folder, rank).exists():
+                    raise RunError(failure_marker(folder, rank).read_text(encoding="utf-8"))
             if time.monotonic() > deadline:
                 raise RunError(f"rank {listed(late)} wrote no part within {PART_TIMEOUT:.0f} s")
             time.sleep(0.05)
@@ -104,4 +105,4 @@ class Saver:
             else:
                 for path in folder.glob(f"*-{self._rank:05d}.*"):
                     storage.remove(path)
-                storage.write_text(folder / f"failed-{self._rank}.txt", f"{cause} on rank {self._rank}")
+                storage.write_text(failure_marker(folder, self._rank), f"{cause} on rank {self._rank}")

@@ -21,11 +21,11 @@ def checkpoint_bytes(arch: Architecture, frozen: Sequence[str]) -> int:
     )
 
 
-def check_space(config: Config, arch: Architecture, saves: Collection[int]) -> None:
-    """`saves` are the steps still to be saved. The peak comes with the last, before the oldest is pruned."""
+def check_space(config: Config, arch: Architecture, done: int, saves: Collection[int]) -> None:
+    """`saves` are the steps to be saved after `done`. The peak comes with the last, before the oldest is pruned."""
     if not saves:
         return
-    present = list(history.complete_folders(config.output_dir))
+    present = [step for step in history.complete_folders(config.output_dir) if step <= done]
     kept = history.survivors([*present, *sorted(saves)[:-1]], config.checkpoint)
     count, size = max(len(kept) + 1 - len(present), 1), checkpoint_bytes(arch, config.train.freeze)
     if (free := storage.free_bytes(Path(config.output_dir))) < count * size:

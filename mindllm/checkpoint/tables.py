@@ -57,9 +57,9 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
     }
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[object]) -> str:
     rest = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+    return ", ".join(map(str, names[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from mindllm.errors import UserError
 MAX_PICKLE_BYTES = 100_000_000
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # files from before PyTorch 1.6
-_STORAGE_TYPES = {
+_STORAGE_TYPES: dict[str, np.dtype] = {
     "DoubleStorage": np.dtype(np.float64),
     "FloatStorage": np.dtype(np.float32),
     "HalfStorage": np.dtype(np.float16),

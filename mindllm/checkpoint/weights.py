@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mindllm.checkpoint.arrays import Array, shape_of
+from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import WEIGHTS, Region
 
@@ -23,6 +24,8 @@ class Weights:
         array = self._array(kind, name)
         if array is None:
             return np.zeros(shape_of(region), np.float32)
+        if any(axis.stop > length for axis, length in zip(region, array.shape, strict=True)):
+            raise RunError(f"{name} in {self.folder} has the shape {list(array.shape)}, and the model asks for more.")
         return np.ascontiguousarray(array.read(region), np.float32)
 
     def _array(self, kind: str, name: str) -> Array | None:

@@ -75,8 +75,10 @@ class Run:
     def __init__(self, config: Config, folder: OutputFolder, data: PreparedData, resumed: Checkpoint | None) -> None:
         self.config, self.folder, self.data, self.world = config, folder, data, folder.world
         logger.info(data.summary())
-        self.schedule = Schedule(config, len(data.train))
-        self.identity = resume.identity(config, self.schedule, data.train.fingerprint)
+        assert data.train is not None
+        self.rows = data.train
+        self.schedule = Schedule(config, len(self.rows))
+        self.identity = resume.identity(config, self.schedule, self.rows.fingerprint)
         if resumed:
             resume.check_data_and_length(config, resumed, self.identity)
         self.state = RunState.at(resumed, config)
@@ -134,16 +136,17 @@ class Run:
     def _open_output(self, arch: Architecture) -> MetricsLog | None:
         log = None
         if self.world.rank == 0:
-            history.clear_after(self.folder.path, self.state.step)
             remaining = range(self.state.step + 1, self.schedule.steps + 1)
-            check_space(self.config, arch, list(filter(self._saves_after, remaining)))
+            history.delete_unfinished(self.folder.path)
+            check_space(self.config, arch, self.state.step, list(filter(self._saves_after, remaining)))
+            history.set_aside_after(self.folder.path, self.state.step)
             storage.write_text(self.folder.path / "config.yaml", dump_config(self.config))
             log = MetricsLog(self.folder.path / "metrics.jsonl", self.state.step)
         self.world.barrier()
         return log
 
     def _feeds(self, engine: Engine) -> Iterator[Feed]:
-        rows = _RowsFrom(self.data.train, self.state.rows)
+        rows = _RowsFrom(self.rows, self.state.rows)
         batches = train_batches(rows, self.config, first_step=0, dp_rank=self.world.dp_rank)
         return engine.feed(pair for pair in enumerate(batches, self.state.step + 1) if not self._passes_over(pair[0]))
 

@@ -52,7 +52,7 @@ class OutputFolder:
         storage.write_json(paths[self.world.rank], note)
         self.world.barrier()
         deadline = time.monotonic() + VISIBLE_SECONDS
-        while unseen := [str(rank) for rank, path in enumerate(paths) if not path.exists()]:
+        while unseen := [rank for rank, path in enumerate(paths) if not path.exists()]:
             if time.monotonic() > deadline:
                 raise UserError(
                     f"Rank {self.world.rank} on {self._owner['host']} does not see what rank {listed(unseen)} wrote in "

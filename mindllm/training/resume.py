@@ -66,6 +66,8 @@ def agree_on_start(config: Config, folder: OutputFolder) -> Checkpoint | None:
         return None
     changes = _changes(config, checkpoint)
     _permit(config, checkpoint, [change for key, change in changes.items() if key not in _RECOVERY])
+    if (config.model.vocab or 0) > checkpoint.architecture.vocab:
+        raise UserError(f"A run cannot grow its vocabulary. Name {checkpoint.folder} in a new run's model.weights.")
     logger.info("Resuming from %s", checkpoint.folder)
     for key in changes.keys() & _RECOVERY:
         logger.info("From step %d on, %s.", checkpoint.step + 1, changes[key])

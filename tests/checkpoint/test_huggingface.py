@@ -1,12 +1,14 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import numpy as np
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file, save_file
 
 from mindllm.checkpoint import DamagedFile, open_weights, peek_architecture
@@ -161,6 +163,22 @@ def test_weights_that_are_not_there(tmp_path):
         open_weights(str(tmp_path / "later"), ModelConfig())
     with pytest.raises(UserError, match="holds no weights"):
         open_weights(str(tmp_path), ModelConfig())
+
+
+def test_a_config_alone_is_enough_to_check(tmp_path):
+    assert peek_architecture(str(tmp_path), ModelConfig()) is None
+    shutil.copy(REFERENCES / "models/cpm/config.json", tmp_path)
+    assert peek_architecture(str(tmp_path), ModelConfig()) == open_toy("cpm").architecture
+
+
+def test_a_hub_model_that_has_only_bin_files(tmp_path, monkeypatch):
+    def snapshot_download(hub_id, **patterns):
+        for name in filter_repo_objects(os.listdir(REFERENCES / "torch_files/baichuan2_rope"), **patterns):
+            shutil.copy(REFERENCES / "torch_files/baichuan2_rope" / name, tmp_path)
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert_identical(contents(open_toy("baichuan2_rope", "owner/toy")), rounded("baichuan2_rope", BFLOAT16))
 
 
 def test_opening_imports_no_framework():

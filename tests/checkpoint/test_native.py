@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from mindllm import storage
 from mindllm.checkpoint import (
     DamagedFile,
     history,
@@ -106,7 +107,8 @@ def test_damage_falls_back_with_one_warning(tmp_path, caplog, message):
 
 
 def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(tmp_path):
-    assert latest_checkpoint(tmp_path) is None
+    write_part(history.step_folder(tmp_path, 1), 0, rank_pieces(STATE))
+    assert latest_checkpoint(tmp_path) is None, "a first save that was cut off"
     flip_byte(save(history.step_folder(tmp_path, 1), STATE) / SLICES)
     with pytest.raises(DamagedFile, match=r"No checkpoint .* is sound"):
         latest_checkpoint(tmp_path)
@@ -122,12 +124,21 @@ def test_a_checkpoint_as_weights_has_a_fresh_optimizer(tmp_path, name):
     assert not values[FIRST_MOMENT, "head.weight"].any()
 
 
-def test_going_back_keeps_later_checkpoints_aside(tmp_path):
+def test_only_unfinished_saves_are_ever_deleted(tmp_path):
+    folders = [history.step_folder(tmp_path, step) for step in range(6)]
     for step in (1, 2, 3):
-        save(history.step_folder(tmp_path, step), STATE, step)
-    (history.step_folder(tmp_path, 3) / "manifest.json").unlink()
-    shutil.copytree(history.step_folder(tmp_path, 1), tmp_path / "checkpoints" / "step_000002.abandoned-1")
-    history.clear_after(tmp_path, 1)
-    assert list(history.step_folders(tmp_path)) == [1]
+        (save(folders[step], STATE, step) / "config.yaml").touch()
+    shutil.copytree(folders[1], tmp_path / "checkpoints" / "step_000002.abandoned-1")
+    (folders[3] / "manifest.json").unlink()
+    write_part(folders[4], 0, rank_pieces(STATE))
+    storage.write_text(folders[5] / "another_tools.pt", "")
+    history.delete_unfinished(tmp_path)
+    history.set_aside_after(tmp_path, 1)
+    left = sorted(path.name.removeprefix("step_00000") for path in (tmp_path / "checkpoints").iterdir())
+    assert left == ["1", "2.abandoned-1", "2.abandoned-2", "3.abandoned-1", "5.abandoned-1"]
     assert open_checkpoint(tmp_path / "checkpoints" / "step_000002.abandoned-2").step == 2
-    assert len(list((tmp_path / "checkpoints").iterdir())) == 3
+
+
+def test_a_region_outside_the_tensor_is_refused(tmp_path):
+    with pytest.raises(RunError, match="asks for more"):
+        open_checkpoint(save(tmp_path, STATE)).read(WEIGHTS, "head.weight", (slice(0, 38), slice(0, 16)))

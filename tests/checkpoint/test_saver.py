@@ -103,10 +103,10 @@ def test_space_is_checked_for_the_peak(tmp_path, monkeypatch, policy, done, save
     save(make_savers(tmp_path, **policy), *done)
     config, size = Config(output_dir=str(tmp_path), checkpoint=policy), sum(v.nbytes for v in STATE.values.values())
     monkeypatch.setattr(storage, "free_bytes", lambda _: needed * size)
-    check_space(config, STATE.architecture, saves)
+    check_space(config, STATE.architecture, len(done), saves)
     monkeypatch.setattr(storage, "free_bytes", lambda _: (needed - 0.5) * size)
     with pytest.raises(UserError, match=f"at its peak: {needed} checkpoints"):
-        check_space(config, STATE.architecture, saves)
+        check_space(config, STATE.architecture, len(done), saves)
 
 
 def test_frozen_tensors_need_no_room_for_moments():

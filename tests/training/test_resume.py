@@ -77,13 +77,14 @@ def test_a_finished_run_may_move_and_change_what_does_not_alter_it(tiny_recipe, 
         ("model.layers=2", "model.layers is 2 instead of 1"),
         ("train.steps=11", "11 steps instead of 12, which reshapes the schedule"),
         ("data.train={held_out}", "the training rows differ"),
+        ("model.vocab=500 checkpoint.allow_changes=true", "cannot grow its vocabulary"),
         ("checkpoint.resume=13", "no checkpoint of step 13. It has steps 1, 2, 3"),
         ("model.weights={run}/checkpoints/step_000012", "Choose another output_dir"),
     ],
 )
 def test_changes_are_refused_and_nothing_is_touched(tiny_recipe, run, train, read_metrics, change, message):
     with pytest.raises(UserError, match=message):
-        train(change.format(held_out=tiny_recipe.parent / "held_out.jsonl", run=run))
+        train(*change.format(held_out=tiny_recipe.parent / "held_out.jsonl", run=run).split())
     assert len(read_metrics(run)) == len(history.complete_folders(run)) == 12
 
 
