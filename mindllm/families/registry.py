@@ -10,12 +10,15 @@ from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
 from mindllm.families.baichuan import BAICHUAN
 from mindllm.families.baichuan2 import BAICHUAN2
+from mindllm.families.bloom import BLOOM
 from mindllm.families.cpm import CPM
 from mindllm.families.family import Family
 from mindllm.families.gpt2 import GPT2
+from mindllm.families.llama import LLAMA
+from mindllm.families.qwen2 import QWEN2
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
-FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2)}
+FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, BLOOM)}
 
 
 def find_family(name: str) -> Family:

@@ -4,6 +4,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from mindllm._mindspore import RotaryPositionEmbedding
+from mindllm.families.architecture import Architecture
 from mindllm.model.builder import Builder
 from mindllm.model.layers import Layer
 
@@ -15,13 +16,24 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return np.exp2(-np.array(exponents))
 
 
+def rotary_frequencies(arch: Architecture) -> np.ndarray:
+    """The angle by which each pair of a head turns from one position to the next."""
+    frequencies, scaling = arch.rope_theta ** (-np.arange(0, arch.head_size, 2) / arch.head_size), arch.rope_scaling
+    if scaling is None:
+        return frequencies
+    if scaling.kind == "linear":
+        return frequencies / scaling.factor
+    turns = frequencies * scaling.original_positions / (2 * np.pi)  # within the context that was first trained on
+    band = (scaling.low_frequency_factor, scaling.high_frequency_factor)
+    return frequencies * np.interp(turns, band, (1 / scaling.factor, 1))
+
+
 class RotaryAngles(Layer):
     """The cosine and sine of each token's angles, as [rows, length, 1, head size]."""
 
     def __init__(self, build: Builder) -> None:
         super().__init__()
-        size = build.arch.head_size
-        angles = np.outer(np.arange(build.length), build.arch.rope_theta ** (-np.arange(0, size, 2) / size))
+        angles = np.outer(np.arange(build.length), rotary_frequencies(build.arch))
         self.cos, self.sin = (Tensor(np.tile(wave(angles), 2).astype(np.float32)) for wave in (np.cos, np.sin))
         self.look_up = build.op(ops.Gather(), "positions head, rows length 1")
         self.shape, self.dtype = (build.rows, build.length, 1), build.dtype

@@ -13,6 +13,7 @@ from mindllm.families.tensors import STATE_KINDS, WEIGHTS, logical_tensors
 
 REFERENCES = Path(__file__).parents[1] / "references"
 MODELS = ["gpt2", "cpm", "baichuan_rope", "baichuan_alibi", "baichuan2_rope", "baichuan2_alibi"]
+MODELS += ["llama_tied", "llama_biased", "qwen2", "bloom"]
 
 
 def model_block(name, **keys):

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaModel
+from transformers import AutoModelForCausalLM, BloomConfig, GPT2Config, LlamaConfig, LlamaModel, Qwen2Config
 
 VOCAB, LENGTH, LAYERS, FFN = 37, 12, 2, 20
 Z_LOSS = 0.02
@@ -39,9 +39,9 @@ def save_expected(folder, ids, logits, loss, parameters):
     save_file(tensors | {"input_ids": ids.int()}, folder / "expected.safetensors")
 
 
-def write_gpt2(folder, ids, **options):
-    config = GPT2Config(vocab_size=VOCAB, n_positions=16, n_layer=LAYERS, bos_token_id=1, eos_token_id=2, **options)
-    model = GPT2LMHeadModel(config).eval()
+def write_model(folder, ids, config_class, **options):
+    config = config_class(vocab_size=VOCAB, num_hidden_layers=LAYERS, bos_token_id=1, eos_token_id=2, **options)
+    model = AutoModelForCausalLM.from_config(config).eval()
     randomise(dict(model.named_parameters()))
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink()
@@ -146,11 +146,22 @@ def write_baichuan(folder, ids, *, rope, second):
 def main(out):
     torch.manual_seed(0)
     ids = torch.randint(VOCAB, (2, LENGTH))
-    write_gpt2(out / "gpt2", ids, n_embd=16, n_head=2, n_inner=FFN)
-    write_gpt2(out / "cpm", ids, n_embd=12, n_head=4, tokenizer_class="CpmTokenizer")
+    write_model(out / "gpt2", ids, GPT2Config, n_positions=16, n_embd=16, n_head=2, n_inner=FFN)
+    write_model(out / "cpm", ids, GPT2Config, n_positions=16, n_embd=12, n_head=4, tokenizer_class="CpmTokenizer")
     for family in ("baichuan", "baichuan2"):
         for scheme in ("rope", "alibi"):
             write_baichuan(out / f"{family}_{scheme}", ids, rope=scheme == "rope", second=family == "baichuan2")
+    shape = {"hidden_size": 32, "intermediate_size": FFN, "max_position_embeddings": 64}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    # Of the four frequencies, one is kept, one is blended and two are stretched.
+    llama3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
+    llama3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    linear = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}
+    write_model(out / "llama_tied", ids, LlamaConfig, **shape, rope_parameters=llama3, tie_word_embeddings=True)
+    biases = {"attention_bias": True, "mlp_bias": True}
+    write_model(out / "llama_biased", ids, LlamaConfig, **shape, rope_parameters=linear, **biases)
+    write_model(out / "qwen2", ids, Qwen2Config, **shape, rope_theta=1e6)
+    write_model(out / "bloom", ids, BloomConfig, hidden_size=18, n_head=6)
 
 
 if __name__ == "__main__":

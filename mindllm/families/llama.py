@@ -1,0 +1,131 @@
+"""Llama: RMSNorm, SwiGLU, RoPE and grouped keys and values."""
+
+from dataclasses import replace
+from typing import Any
+
+from mindllm.families import baichuan
+from mindllm.families.architecture import Architecture, RopeScaling
+from mindllm.families.family import Family, HfConfig, require
+from mindllm.families.naming import Naming, linear
+
+LLAMA2_7B = replace(baichuan.SEVEN_B, family="llama", vocab=32000, norm_eps=1e-5)
+LLAMA3_8B = replace(
+    LLAMA2_7B,
+    vocab=128256,
+    kv_heads=8,
+    ffn=14336,
+    positions=131072,
+    rope_theta=500000.0,
+    rope_scaling=RopeScaling(kind="llama3", factor=8.0),
+)
+_LLAMA3_SMALL = replace(LLAMA3_8B, ffn=8192, head="tied", rope_scaling=RopeScaling(kind="llama3", factor=32.0))
+
+# The settings of each kind of RoPE: their names in config.json, and in RopeScaling.
+_ROPE_KEYS: dict[str, dict[str, str]] = {
+    "default": {},
+    "linear": {"factor": "factor"},
+    "llama3": {
+        "factor": "factor",
+        "original_max_position_embeddings": "original_positions",
+        "low_freq_factor": "low_frequency_factor",
+        "high_freq_factor": "high_frequency_factor",
+    },
+}
+
+
+def shape_from_hf(config: HfConfig) -> dict[str, Any]:
+    """What the configs of Llama and its close relatives share."""
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "rope_interleaved", False)
+    require(config, "quantization_config", None)
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    require(config, "head_dim", hidden // (heads or 1), None)
+    return _rope_from_hf(config) | {
+        "vocab": config["vocab_size"],
+        "hidden": hidden,
+        "layers": config["num_hidden_layers"],
+        "heads": heads,
+        "kv_heads": config.get("num_key_value_heads") or heads,
+        "ffn": config["intermediate_size"],
+        "positions": config["max_position_embeddings"],
+        "norm_eps": config.get("rms_norm_eps", 1e-6),
+        "head": "tied" if config.get("tie_word_embeddings") else "plain",
+    }
+
+
+def shape_to_hf(arch: Architecture) -> dict[str, Any]:
+    """RoPE is written as transformers 4 has it, which 5 reads too."""
+    scaling = arch.rope_scaling
+    settings = {key: getattr(scaling, field) for key, field in _ROPE_KEYS[scaling.kind].items()} if scaling else {}
+    return {
+        "vocab_size": arch.vocab,
+        "hidden_size": arch.hidden,
+        "num_hidden_layers": arch.layers,
+        "num_attention_heads": arch.heads,
+        "num_key_value_heads": arch.kv_heads,
+        "intermediate_size": arch.ffn,
+        "max_position_embeddings": arch.positions,
+        "hidden_act": "silu",
+        "rms_norm_eps": arch.norm_eps,
+        "tie_word_embeddings": arch.head == "tied",
+        "rope_theta": arch.rope_theta,
+        "rope_scaling": {"rope_type": scaling.kind, **settings} if scaling else None,
+    }
+
+
+def _rope_from_hf(config: HfConfig) -> dict[str, Any]:
+    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.setdefault("rope_type", rope.get("type", "default"))
+    require(rope, "rope_type", *_ROPE_KEYS)
+    require(rope, "partial_rotary_factor", 1)
+    if unknown := rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_ROPE_KEYS[kind]}:
+        raise ValueError(f"`{min(unknown)}` is not supported with the `rope_type` {kind!r}")
+    theta = rope.get("rope_theta", 10000.0)
+    for key, value in {"rope_theta": theta, **{key: rope[key] for key in _ROPE_KEYS[kind]}}.items():
+        if not value > 0:
+            raise ValueError(f"`{key}` must be positive")
+    settings = {field: rope[key] for key, field in _ROPE_KEYS[kind].items()}
+    return {"rope_theta": theta, "rope_scaling": RopeScaling(kind=kind, **settings) if settings else None}
+
+
+def from_hf(config: HfConfig) -> dict[str, Any]:
+    bias = config.get("attention_bias", False)
+    if config.get("mlp_bias", False) != bias:
+        raise ValueError("`attention_bias` and `mlp_bias` differ, and only both or neither is supported")
+    return shape_from_hf(config) | {"bias": bias}
+
+
+def to_hf(arch: Architecture) -> dict[str, Any]:
+    biases = {"attention_bias": arch.bias, "mlp_bias": arch.bias}
+    return {"architectures": ["LlamaForCausalLM"], **shape_to_hf(arch), **biases}
+
+
+HF_NAMES = Naming(
+    [
+        *(rule for rule in baichuan.HF_NAMES.rules if "W_pack" not in rule.stored),
+        *linear("model.layers.{i}.self_attn.q_proj", "layers.{i}.attention.query"),
+        *linear("model.layers.{i}.self_attn.k_proj", "layers.{i}.attention.key"),
+        *linear("model.layers.{i}.self_attn.v_proj", "layers.{i}.attention.value"),
+    ],
+    optional_prefix="model.",
+    buffers=baichuan.HF_NAMES.buffers,
+    tied_copy="lm_head.weight",
+)
+
+LLAMA = Family(
+    presets={
+        "1.1b": replace(LLAMA2_7B, layers=22, hidden=2048, kv_heads=4, ffn=5632, positions=2048),  # TinyLlama
+        "1b": replace(_LLAMA3_SMALL, layers=16, hidden=2048),
+        "3b": replace(_LLAMA3_SMALL, layers=28, hidden=3072, heads=24),
+        "7b": LLAMA2_7B,
+        "8b": LLAMA3_8B,
+        "13b": replace(LLAMA2_7B, layers=40, hidden=5120, heads=40, kv_heads=40, ffn=13824),
+        "70b": replace(LLAMA3_8B, layers=80, hidden=8192, heads=64, ffn=28672),
+    },
+    default_ffn=baichuan.default_ffn,
+    names={"hf": HF_NAMES, "mindformers": replace(baichuan.MINDFORMERS_NAMES, tied_copy="lm_head.weight")},
+    model_type="llama",
+    from_hf=from_hf,
+    to_hf=to_hf,
+)
