@@ -27,7 +27,7 @@ class TokenizerConfig(Section):
     path: str | None = None
     """A SentencePiece model, a `tokenizer.json`, or a folder that holds one. Default: that of `model.weights`."""
     train_vocab: int | None = Field(None, ge=300)
-    """Train a SentencePiece model of this size on `data.train`. 259 of its entries are bytes and special tokens."""
+    """Train a SentencePiece model of this size on `data.train`, unless the weights bring a tokenizer."""
 
 
 class Source(Section):

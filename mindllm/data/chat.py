@@ -47,7 +47,7 @@ class ChatFormat(ABC):
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
         """The tokens that precede the next reply in a training row."""
-        spans = list(self.spans([*turns, Turn("assistant", "...")]))
+        spans = list(self.spans([*turns, Turn("assistant", "0")]))
         last_reply = max(i for i, span in enumerate(spans) if span.reply)
         return [id_ for span in spans[:last_reply] for id_ in span.ids]
 

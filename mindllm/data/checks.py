@@ -7,10 +7,10 @@ from pathlib import Path
 from mindllm.config.data import DataConfig
 from mindllm.config.schema import Config
 from mindllm.data import foreign, megatron, prepared
-from mindllm.data.encoding import refuse
+from mindllm.data.encoding import judging
 from mindllm.data.examples import interpret
 from mindllm.data.files import Located, MissingSource, locate
-from mindllm.data.records import BadRecord, read_records
+from mindllm.data.records import read_records
 from mindllm.errors import UserError
 
 _FILES = 16
@@ -65,8 +65,5 @@ def _check_file(file: Path, source: Located, data: DataConfig) -> None:
     else:
         with closing(read_records(file, source.format, data.encoding)) as records:
             for record in itertools.islice(records, _RECORDS):
-                try:
+                with judging(record, file, data):
                     interpret(record.value, source.format)
-                except BadRecord as error:
-                    if not data.skip_bad_records:
-                        raise refuse(record, file, error) from None

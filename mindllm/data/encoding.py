@@ -4,14 +4,17 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from mindllm.config.data import DataConfig, Format
 from mindllm.data import chid
 from mindllm.data.chat import ChatFormat, chat_format
-from mindllm.data.examples import Cloze, Turn, interpret
+from mindllm.data.examples import Cloze, Example, Turn, interpret
 from mindllm.data.files import Located
 from mindllm.data.packing import pieces
 from mindllm.data.records import BadRecord, Record, read_records
@@ -60,8 +63,23 @@ def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Ca
             yield Chunk(file, path, source.format, records)
 
 
-def refuse(record: Record, path: Path, error: BadRecord) -> UserError:
-    return UserError(f"{record.place(path)}: {error}. Mend the record, or set data.skip_bad_records: true.")
+@contextmanager
+def judging(record: Record, path: Path, data: DataConfig, report: Report | None = None) -> Iterator[None]:
+    """A BadRecord in this block stops everything, unless the config says to skip it."""
+    try:
+        yield
+    except BadRecord as error:
+        fault = f"{record.place(path)}: {error}"
+        if not data.skip_bad_records:
+            raise UserError(f"{fault}. Mend the record, or set data.skip_bad_records: true.") from None
+        if report:
+            report.drop("a broken record", fault)
+
+
+def examples(chunk: Chunk, data: DataConfig, report: Report | None = None) -> Iterator[tuple[Record, Example]]:
+    for record in chunk.records:
+        with judging(record, chunk.path, data, report):
+            yield record, interpret(record.value, chunk.format)
 
 
 class Encoder:
@@ -72,41 +90,37 @@ class Encoder:
 
     def __call__(self, chunk: Chunk) -> tuple[list[Sample], Report]:
         samples, report = [], Report()
-        for record in chunk.records:
-            place = record.place(chunk.path)
-            try:
-                encoded = self._encode(record, chunk, report, place)
-            except BadRecord as error:
-                if not self.data.skip_bad_records:
-                    raise refuse(record, chunk.path, error) from None
-                report.drop("a broken record", f"{place}: {error}")
-                continue
-            if self.vocab < self.tokenizer.vocab_size:
-                self._check_ids(encoded, place)
-            samples += encoded
+        found = list(examples(chunk, self.data, report))
+        documents = iter(self.tokenizer.encode_many([example for _, example in found if isinstance(example, str)]))
+        for record, example in found:
+            origin, place = Origin(chunk.file, record.number), record.place(chunk.path)
+            with judging(record, chunk.path, self.data, report):
+                if isinstance(example, str):
+                    encoded = self._document(next(documents), origin, report, place)
+                elif isinstance(example, Cloze):
+                    encoded = self._cloze(example, chunk, origin, report, place)
+                else:
+                    encoded = self._conversation(example, origin, report, place)
+                if self.vocab < self.tokenizer.vocab_size:
+                    self._check_ids(encoded, place)
+                samples += encoded
         return samples, report
 
     @cached_property
     def _chat(self) -> ChatFormat:
         return chat_format(self.data, self.tokenizer)
 
-    def _encode(self, record: Record, chunk: Chunk, report: Report, place: str) -> list[Sample]:
-        example, origin = interpret(record.value, chunk.format), Origin(chunk.file, record.number)
-        if isinstance(example, str):
-            ids = self.tokenizer.encode(example) if example.strip() else []
-            if not ids:
-                report.drop("no text", place)
-                return []
-            ids.append(self.tokenizer.end_id)
-            return list(pieces(Sample.of(ids, ids, origin), self.data.seq_length))
-        if isinstance(example, Cloze):
-            lay_out = chid.zero_shot_samples if chunk.format == "chid_zero_shot" else chid.fine_tuning_samples
-            samples = list(lay_out(example, chunk.path, self.tokenizer, origin))
-            if not samples:
-                report.drop("no blank to fill", place)
-        else:
-            samples = self._conversation(example, origin, report, place)
-        return [fitted for sample in samples if (fitted := self._fit(sample, report, place))]
+    def _document(self, ids: np.ndarray, origin: Origin, report: Report, place: str) -> list[Sample]:
+        if not len(ids):
+            report.drop("no text", place)
+        return list(pieces(ids, self.tokenizer.end_id, origin, self.data.seq_length))
+
+    def _cloze(self, cloze: Cloze, chunk: Chunk, origin: Origin, report: Report, place: str) -> list[Sample]:
+        lay_out = chid.zero_shot_samples if chunk.format == "chid_zero_shot" else chid.fine_tuning_samples
+        samples = list(lay_out(cloze, chunk.path, self.tokenizer, origin))
+        if not samples:
+            report.drop("no blank to fill", place)
+        return [fitted for sample in samples for fitted in self._fit(sample, report, place)]
 
     def _conversation(self, turns: list[Turn], origin: Origin, report: Report, place: str) -> list[Sample]:
         turns = [turn if turn.text.strip() else turn._replace(trained=False) for turn in turns]
@@ -117,16 +131,17 @@ class Encoder:
         if replies[-1] + 1 < len(turns):
             report.cut("turns after the last reply", place)
         tokens, labels = self._chat.encode(turns[: replies[-1] + 1])
-        return [Sample.of(tokens, [IGNORE, *labels[1:]], origin)]
+        sample = Sample(np.array(tokens, np.int32), np.array([IGNORE, *labels[1:], IGNORE], np.int32), origin)
+        return self._fit(sample, report, place)
 
-    def _fit(self, sample: Sample, report: Report, place: str) -> Sample | None:
+    def _fit(self, sample: Sample, report: Report, place: str) -> list[Sample]:
         length = self.data.seq_length
         if (sample.labels[1 : length + 1] == IGNORE).all():
             report.drop("the prompt alone fills data.seq_length", place)
-            return None
+            return []
         if (sample.labels[length + 1 :] != IGNORE).any():
             report.cut("longer than data.seq_length", place)
-        return Sample(sample.tokens[:length], sample.labels[: length + 1], sample.origin)
+        return [Sample(sample.tokens[:length], sample.labels[: length + 1], sample.origin)]
 
     def _check_ids(self, samples: list[Sample], place: str) -> None:
         largest = max((max(sample.tokens.max(), sample.labels.max()) for sample in samples), default=0)

@@ -23,6 +23,7 @@ _ROLES: dict[str, Role] = {
 }
 _PROMPTS = ("instruction", "query", "prompt", "question", "input")
 _REPLIES = ("output", "response", "completion", "answer", "content")
+_EMPTY: tuple[object, ...] = (None, "", [])
 
 
 class Turn(NamedTuple):
@@ -47,15 +48,7 @@ def interpret(record: Any, format_: Format) -> Example:
         return ""
     fields = _fields(record)
     if format_ == "auto":
-        # Tables that merge several formats give every record all the fields, so the filled ones decide.
-        filled = {name for name, value in fields.items() if value not in (None, "", [])}
-        detected = _detect(filled) or _detect(set(fields))
-        if detected is None:
-            raise BadRecord(
-                f"the fields {', '.join(list(fields)[:10]) or '(none)'} fit no format. Expected `text`, `messages`, "
-                "`conversations`, or a prompt and a reply such as `instruction` and `output`"
-            )
-        format_ = detected
+        format_ = _detect(fields)
     return _READERS[format_](fields)
 
 
@@ -65,20 +58,28 @@ def texts(example: Example) -> list[str]:
     return [example] if isinstance(example, str) else [turn.text for turn in example]
 
 
-def _detect(names: set[str]) -> Format | None:
-    if "messages" in names:
-        return "messages"
-    if "conversations" in names:
-        return "sharegpt"
-    if names >= {"content", "candidates"}:
-        return "chid"
-    if names.intersection(_PROMPTS) and names.intersection(_REPLIES):
-        return "alpaca"
-    return "text" if "text" in names else None
+def _detect(fields: Fields) -> Format:
+    # A table that merges several formats gives every record all the fields, so the filled ones come first.
+    for names in ({name for name in fields if fields[name] not in _EMPTY}, set(fields)):
+        if "messages" in names:
+            return "messages"
+        if "conversations" in names:
+            return "sharegpt"
+        if names >= {"content", "candidates"}:
+            return "chid"
+        if names.intersection(_PROMPTS) and fields.keys() & _REPLIES:
+            return "alpaca"
+        if "text" in names:
+            return "text"
+    raise BadRecord(
+        f"the fields {', '.join(list(fields)[:10]) or '(none)'} fit no format. Expected `text`, `messages`, "
+        "`conversations`, or a prompt and a reply such as `instruction` and `output`"
+    )
 
 
 def _document(fields: Fields) -> str:
-    return _text(fields[_required(fields, "text", "content")], "text")
+    text = _text(fields[_required(fields, "text", "content")], "text")
+    return "" if text.isspace() else text
 
 
 def _instruction(fields: Fields) -> list[Turn]:
@@ -88,7 +89,7 @@ def _instruction(fields: Fields) -> list[Turn]:
             raise BadRecord("`history` must be a list of [prompt, reply] pairs")
         turns += [Turn("user", _text(pair[0], "history")), Turn("assistant", _text(pair[1], "history"))]
     prompt, reply = _required(fields, *_PROMPTS), _required(fields, *_REPLIES)
-    parts = [_text(fields.get(name), name) for name in dict.fromkeys([prompt, "input"])]
+    parts = [_text(fields.get(name), name) for name in dict.fromkeys([prompt, "input", "context"])]
     return [*turns, Turn("user", "\n".join(filter(None, parts))), Turn("assistant", _text(fields[reply], reply))]
 
 
@@ -138,7 +139,7 @@ def _required(fields: Fields, *names: str) -> str:
     present = [name for name in names if name in fields]
     if not present:
         raise BadRecord(f"the field {' or '.join(f'`{name}`' for name in names)} is missing")
-    return next((name for name in present if fields[name] not in (None, "", [])), present[0])
+    return next((name for name in present if fields[name] not in _EMPTY), present[0])
 
 
 def _text(value: Any, name: str) -> str:

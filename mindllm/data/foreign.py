@@ -70,14 +70,14 @@ class ForeignRows:
         """These rows do not record their length. Only a run of pad ids at the very end is taken for padding."""
         ids = record["input_ids"]
         size = np.flatnonzero(ids != self.pad_id).max(initial=0) + 1
-        if "labels" in record:
-            labels = record["labels"][1:]
-            size = min(max(size, np.flatnonzero(labels != IGNORE).max(initial=-1) + 2), len(labels))
-            return Row(ids[:size], labels[:size], np.array([size]))
         if self.pad_id == self.end_id:
-            size += 1  # The first of the run ends the document.
-        padded = np.append(ids[:size], IGNORE)[: len(ids)]
-        return document_row(padded, self.end_id, self.data.eod_mask_loss)
+            size += 1  # The first of the run is the real end.
+        size = min(size, len(ids))
+        values = np.append(ids[:size], IGNORE)[: len(ids)]
+        if "labels" not in record:
+            return document_row(values, self.end_id, self.data.eod_mask_loss)
+        labels = np.append(record["labels"][:size], IGNORE)[1 : len(ids)]
+        return Row(values[:-1], labels, np.array([len(labels)]))
 
 
 def _cpm_row(record: Mapping[str, np.ndarray]) -> Row:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import struct
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from mindllm.config.data import DataConfig, Format, split_shares
 from mindllm.data.row import IGNORE, Origin, Row, document_row, lengths_from_ends
 from mindllm.errors import UserError
 
+logger = logging.getLogger(__name__)
+
+_SAMPLED_DOCUMENTS = 100
+_TELLING_DOCUMENTS = 10
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -43,6 +48,9 @@ class IndexedFile:
         self.dtype = np.dtype(_DTYPES[code])
         self.lengths = np.memmap(index, "<i4", "r", _HEADER.size, count).view(np.ndarray)
         self._offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, count).view(np.ndarray)
+        self._documents = np.fromfile(
+            index, "<i8", min(documents, _SAMPLED_DOCUMENTS + 1), offset=_HEADER.size + 12 * count
+        )
         size = self.start(count)
         if token_bytes < size * self.dtype.itemsize:
             record = self.sequence_at(token_bytes // self.dtype.itemsize) + 1
@@ -73,12 +81,23 @@ class IndexedFile:
         """Only SFT rows hold negative numbers."""
         return format_ == "megatron_sft" or (format_ == "auto" and bool((self[0] < 0).any()))
 
-    def check_width(self, vocab: int) -> None:
+    def check_tokenizer(self, vocab: int, end_id: int) -> None:
+        """The files do not name their tokenizer, but their width and their end token can betray another."""
         if vocab - 1 > np.iinfo(self.dtype).max:
             raise UserError(
                 f"{self.path} stores ids as {self.dtype}, which cannot hold this tokenizer's {vocab:,}. From record 1 "
                 "on, its ids have wrapped or are another tokenizer's. Preprocess it again as int32."
             )
+        ends = np.unique([self.start(sequence) for sequence in self._documents if 0 < sequence <= len(self)])
+        last_ids = self.tokens[ends.astype(np.int64) - 1]
+        if len(ends) < _TELLING_DOCUMENTS or end_id in last_ids:
+            return
+        if (last_ids == last_ids[0]).all() and (self.tokens[: ends[-1]] == last_ids[0]).sum() == len(ends) < ends[-1]:
+            raise UserError(
+                f"{self.path}, record 1 ends with id {last_ids[0]}, like those after it, and this tokenizer's "
+                f"end token is {end_id}. Use the tokenizer that made the file, with that token as its `eos_token`."
+            )
+        logger.warning("The documents of %s lack the end token %d, so nothing separates them.", self.path, end_id)
 
     def check_sft_rows(self, seq_length: int) -> None:
         if self.dtype.kind == "u":

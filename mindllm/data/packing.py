@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from mindllm.config.data import DataConfig
-from mindllm.data.row import IGNORE, Row, Sample
+from mindllm.data.row import IGNORE, Origin, Row, Sample
 
 WINDOW_ROWS = 1024  # Samples are packed this many rows' worth at a time, which bounds the memory.
 
 
-def pieces(document: Sample, seq_length: int) -> Iterator[Sample]:
-    """A document cut to the length of a row. Each piece predicts the first token of the next, so no target is lost."""
-    for start in range(0, max(len(document.tokens) - 1, 1), seq_length):
-        labels = document.labels[start : start + seq_length + 1].copy()
+def pieces(document: np.ndarray, end_id: int, origin: Origin, seq_length: int) -> Iterator[Sample]:
+    """A document and its end token, cut to the length of a row. Each piece predicts the first token of the next."""
+    ids = np.concatenate([document, (end_id, IGNORE)], dtype=np.int32)
+    for start in range(0, len(document), seq_length):
+        labels = ids[start : start + seq_length + 1].copy()
         if start:
             labels[0] = IGNORE
-        yield Sample(document.tokens[start : start + seq_length], labels, document.origin)
+        yield Sample(ids[start : start + len(labels) - 1], labels, origin)
 
 
 def pack(samples: Iterable[Sample], data: DataConfig) -> Iterator[Row]:

@@ -117,8 +117,10 @@ class _Preparer:
                 encoder = Encoder(self.tokenizer, data, self.vocab)
                 samples = encode(chunks(located, part, data, advance), encoder, report, size=size)
                 written = prepared.write_rows(partial, map(tally.add, pack(samples, data)))
+            tallied = tally.save(partial, name)
+            logger.info("The rows of %s are in %s.", name, folder)
             origin = {"settings": settings, "stamp": state, "files": list(map(str, files))}
-            return origin | written | tally.save(partial, name)
+            return origin | written | tallied
 
         prepared.make_once(folder, lambda manifest: manifest["stamp"] == state, make)
         return self._open(folder)
@@ -165,7 +167,7 @@ class _Preparer:
         sequences = self._range(len(file), part)
         if file.holds_sft_rows(source.format):
             return megatron.SftRows(file, sequences, self.data)
-        file.check_width(self.tokenizer.vocab_size)
+        file.check_tokenizer(self.tokenizer.vocab_size, self.tokenizer.end_id)
         rows = megatron.StreamRows(file, sequences, self.data, self.tokenizer.end_id)
         if rows.size > len(rows) * self.data.seq_length + 1:
             report.cut("the last tokens do not fill data.seq_length", f"{file.path}, record {sequences.stop}")

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 Manifest = dict[str, Any]
 
-_COLUMNS = {"tokens": "int32", "labels": "int32", "lengths": "int32", "origins": "int64"}
+_COLUMNS = {"tokens": "int32", "layout": "int64"}
 _COUNTS = "counts.npy"
 
 
@@ -105,7 +105,7 @@ class Tally:
         self.report.tokens += len(row.tokens)
         self.report.targets += targets
         for values in (row.tokens, row.labels, row.lengths):
-            self._digest.update(values.astype("<i4").tobytes())
+            self._digest.update(np.ascontiguousarray(values, "<i4").data)
         return row
 
     def save(self, folder: Path, name: str) -> Manifest:
@@ -121,11 +121,31 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> Manifest:
     def record(row: Row) -> dict[str, np.ndarray]:
         nonlocal largest
         largest = max(largest, int(row.tokens.max()), int(row.labels.max()))
-        origins = np.fromiter(itertools.chain.from_iterable(row.origins), np.int64)
-        return dict(zip(_COLUMNS, (row.tokens, row.labels, row.lengths, origins), strict=True))
+        return {"tokens": row.tokens, "layout": _layout(row)}
 
     mindrecord.write(folder, _COLUMNS, map(record, rows))
     return {"columns": _COLUMNS, "shard_rows": mindrecord.SHARD_ROWS, "largest_id": largest}
+
+
+def _layout(row: Row) -> np.ndarray:
+    """All but the tokens: the number of samples, their lengths and origins, then the places and values of odd labels.
+
+    Most labels are the next token and are left out, which halves the files. Each further column would slow the writer.
+    """
+    odd = np.append(row.labels[:-1] != row.tokens[1:], True).nonzero()[0]
+    origins = list(itertools.chain.from_iterable(row.origins))
+    return np.concatenate([[len(row.lengths)], row.lengths, origins, odd, row.labels[odd]], dtype=np.int64)
+
+
+def _row(tokens: np.ndarray, layout: np.ndarray) -> Row:
+    origins_at = 1 + int(layout[0])
+    odd_at = origins_at + int(layout[0]) * len(Origin._fields)
+    odd, values = layout[odd_at:].reshape(2, -1)
+    labels = np.empty_like(tokens)
+    labels[:-1] = tokens[1:]
+    labels[odd] = values
+    origins = layout[origins_at:odd_at].reshape(-1, len(Origin._fields)).tolist()
+    return Row(tokens, labels, layout[1:origins_at], list(map(Origin._make, origins)))
 
 
 def shards(folder: Path, manifest: Manifest) -> list[Path]:
@@ -143,8 +163,7 @@ def open_written(folder: Path, manifest: Manifest, pad_id: int) -> StoredRows:
 
     def read(index: int) -> Row:
         shard, index = divmod(index, manifest["shard_rows"])
-        tokens, labels, lengths, origins = readers[shard][index]
-        return Row(tokens, labels, lengths, list(map(Origin._make, origins.reshape(len(lengths), -1).tolist())))
+        return _row(*readers[shard][index])
 
     return open_tallied(folder, manifest, read, manifest["files"], pad_id)
 

@@ -17,6 +17,7 @@ from mindllm.data.files import RECORD_SUFFIXES, suffix
 from mindllm.errors import UserError
 
 MAX_RECORD_CHARACTERS = 1 << 26
+MAX_NESTING = 64
 _BLOCK = 1 << 16
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,6 +26,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_NESTING} levels"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
@@ -51,7 +53,7 @@ def read_records(
             done = 0
             for count, record in enumerate(_read(path, file, format_, encoding)):
                 yield record
-                if count % 64 == 0 and not file.closed:
+                if count % 8 == 0 and not file.closed:
                     advance(max(file.tell() - done, 0))
                     done = max(file.tell(), done)
             advance(path.stat().st_size - done)
@@ -139,24 +141,33 @@ def _json(path: Path, text: IO[str]) -> Iterator[Record]:
     """JSON Lines, an array of records, or indented records one after another, whatever the file is called."""
     head = text.read(_BLOCK).lstrip()
     text.seek(0)
-    if head.startswith("[") or head.partition("\n")[0].rstrip().endswith(("{", "[")):
+    if head.startswith("[") or head.partition("\n")[0].rstrip().endswith(("{", "[", ",")):
         yield from _JsonValues(path, text)
         return
     for number, line in enumerate(_lines(path, text), 1):
         if line.strip():
             try:
-                value = json.loads(line)
+                value = _shallow(json.loads(line), line)
             except (ValueError, RecursionError) as error:
                 value = BadRecord(_json_fault(error))
             yield Record("line", number, value)
 
 
+def _shallow(value: Any, source: str) -> Any:
+    """`value`, or a BadRecord if it is nested too deeply."""
+    if source.count("[") + source.count("{") <= MAX_NESTING:
+        return value
+    level = [value]
+    for _ in range(MAX_NESTING):
+        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = list(itertools.chain.from_iterable(groups))
+    return BadRecord(_TOO_DEEP) if any(isinstance(item, dict | list) for item in level) else value
+
+
 def _json_fault(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return "the JSON is nested too deeply"
-    return (
-        f"not valid JSON ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else str(error)
-    )
+        return _TOO_DEEP
+    return f"not valid JSON ({getattr(error, 'msg', error)})".replace(" starting at)", ")").replace(" at)", ")")
 
 
 class _JsonValues:
@@ -187,26 +198,27 @@ class _JsonValues:
     def _value(self, number: int) -> Any:
         while True:
             try:
-                value, self.at = json.JSONDecoder().raw_decode(self.buffer, self.at)
-                return value
+                value, end = json.JSONDecoder().raw_decode(self.buffer, self.at)
             except (ValueError, RecursionError) as error:
                 fault = getattr(error, "pos", self.at)
                 line = self.line + self.buffer.count("\n", 0, fault)
-                # No token spans a line, so a fault before a line end is not for want of more text.
-                may_continue = isinstance(error, json.JSONDecodeError) and self.buffer.find("\n", fault) < 0
-                if may_continue and len(self.buffer) - self.at > MAX_RECORD_CHARACTERS:
-                    raise _too_large(f"{self.path}, record {number}") from None
-                if not (may_continue and self._read_more()):
-                    cause = getattr(error, "msg", None) or _json_fault(error)
+                wants_more = fault > len(self.buffer) - len("-Infinity") or "Unterminated" in str(error)
+                if not (wants_more and self._read_more(number)):
                     raise UserError(
-                        f"{self.path}, record {number}, line {line}: not valid JSON ({cause}). Mend it: "
+                        f"{self.path}, record {number}, line {line}: {_json_fault(error)}. Mend it: "
                         "the records after a fault in an array cannot be found."
                     ) from None
+            else:
+                source, self.at = self.buffer[self.at : end], end
+                return _shallow(value, source)
 
-    def _read_more(self) -> bool:
+    def _read_more(self, number: int = 0) -> bool:
         self.line += self.buffer.count("\n", 0, self.at)
         rest = self.buffer[self.at :]
-        more = _decoded(self.path, self.text, self.text.read(max(_BLOCK, len(rest))), self.line + rest.count("\n"))
+        if len(rest) >= MAX_RECORD_CHARACTERS:
+            raise _too_large(f"{self.path}, record {number}")
+        more = self.text.read(min(max(_BLOCK, len(rest)), MAX_RECORD_CHARACTERS - len(rest)))
+        _decoded(self.path, self.text, more, self.line + rest.count("\n"))
         self.buffer, self.at = rest + more, 0
         return bool(more)
 
@@ -223,7 +235,7 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
             raise UserError(f"{path}, line {line}: two columns are called {repeated[0]!r}. Rename one.")
         line = above + reader.line_num + 1
         for cells in reader:
-            if (len(cells) < len(names) and any(map(str.strip, cells))) or any(cells[len(names) :]):
+            if any(cells[len(names) :]):
                 yield Record("line", line, BadRecord(f"{len(cells)} cells under a header of {len(names)}"))
             elif any(map(str.strip, cells)):
                 yield Record("line", line, dict(zip(names, cells, strict=False)))

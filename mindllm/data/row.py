@@ -28,11 +28,6 @@ class Sample(NamedTuple):
     labels: np.ndarray
     origin: Origin
 
-    @classmethod
-    def of(cls, tokens: Sequence[int], labels: Sequence[int], origin: Origin) -> "Sample":
-        """From tokens and as many unshifted labels. Nothing follows the last token."""
-        return cls(np.array(tokens, np.int32), np.array([*labels, IGNORE], np.int32), origin)
-
 
 class Row(NamedTuple):
     """The samples of one row, end to end and without padding."""
@@ -44,11 +39,12 @@ class Row(NamedTuple):
 
     def counts(self) -> tuple[int, int]:
         """The row's targets, and its samples that have any."""
-        targets = self.sample_targets()
-        return int(targets.sum()), np.count_nonzero(targets)
+        trained = self.labels != IGNORE
+        starts = self.lengths.cumsum() - self.lengths
+        return np.count_nonzero(trained), np.count_nonzero(np.logical_or.reduceat(trained, starts))
 
     def sample_targets(self) -> np.ndarray:
-        return np.add.reduceat(self.labels != IGNORE, np.cumsum(self.lengths) - self.lengths, dtype=np.int32)
+        return np.add.reduceat(self.labels != IGNORE, self.lengths.cumsum() - self.lengths, dtype=np.int32)
 
 
 EMPTY_ROW = Row(*np.zeros((3, 0), np.int32))

@@ -60,7 +60,7 @@ class TemplateChat(ChatFormat):
                 )
             yield Span(self._encode(prompt, len(done), len(prompt)))
             # A reply ends with the first special token after it; line ends after that belong to the next prompt.
-            text_end = len(prompt) + max(whole[len(prompt) :].rfind(messages[i]["content"].strip()), 0)
+            text_end = len(prompt) + max(whole[len(prompt) :].find(messages[i]["content"].strip()), 0)
             closing = self._special.search(whole, text_end)
             done = whole[: closing.end()] if closing else whole[: max(len(prompt), len(whole.rstrip()))]
             yield Span(self._encode(whole, len(prompt), len(done)), turn)

@@ -9,10 +9,9 @@ from mindllm import console
 from mindllm.config.data import DataConfig
 from mindllm.config.schema import Config
 from mindllm.data import prepared
-from mindllm.data.encoding import chunks, refuse
-from mindllm.data.examples import interpret, texts
+from mindllm.data.encoding import chunks, examples
+from mindllm.data.examples import texts
 from mindllm.data.files import Located, MissingSource, locate, stamp
-from mindllm.data.records import BadRecord
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 
@@ -20,13 +19,22 @@ logger = logging.getLogger(__name__)
 
 
 def open_tokenizer(config: Config, family: str | None, weights_folder: Path | None) -> Tokenizer:
-    """That of `tokenizer.path`, else one trained on the data, else the weights' own."""
-    if config.tokenizer.path:
-        return load_tokenizer(Path(config.tokenizer.path).expanduser(), family)
-    if config.tokenizer.train_vocab:
-        return load_tokenizer(_trained(config, config.tokenizer.train_vocab), family)
+    """That of `tokenizer.path`, else the weights' own, else one trained on the data."""
+    path, vocab = config.tokenizer.path, config.tokenizer.train_vocab
+    if path:
+        return load_tokenizer(Path(path).expanduser(), family)
     if weights_folder and has_tokenizer(weights_folder):
-        return load_tokenizer(weights_folder, family)
+        tokenizer = load_tokenizer(weights_folder, family)
+        if vocab and vocab < tokenizer.vocab_size:
+            raise UserError(
+                f"The weights in {weights_folder} only fit their own tokenizer of {tokenizer.vocab_size} ids. "
+                "Remove tokenizer.train_vocab."
+            )
+        if vocab and config.model.weights:
+            logger.info("No tokenizer is trained, because the weights in %s have their own.", weights_folder)
+        return tokenizer
+    if vocab:
+        return load_tokenizer(_trained(config, vocab), family)
     lacking = f"{weights_folder} holds no tokenizer" if weights_folder else "There is no tokenizer"
     raise UserError(f"{lacking}. Set tokenizer.path, or tokenizer.train_vocab to train one on the data.")
 
@@ -65,9 +73,5 @@ def _stamp(sources: list[Located]) -> str:
 
 def _texts(sources: list[Located], data: DataConfig) -> Iterator[str]:
     for chunk in chunks(sources, "train", data, lambda size: None):
-        for record in chunk.records:
-            try:
-                yield from texts(interpret(record.value, chunk.format))
-            except BadRecord as error:
-                if not data.skip_bad_records:
-                    raise refuse(record, chunk.path, error) from None
+        for _, example in examples(chunk, data):
+            yield from texts(example)

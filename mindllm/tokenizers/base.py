@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mindllm import storage
 
 _USUAL_NAMES = {
@@ -33,6 +35,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """The ids of `text` and nothing else. Text that spells a special token stays text."""
+
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        """`encode` of each text, as int32 arrays, on one core."""
+        return [np.array(self.encode(text), np.int32) for text in texts]
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -40,7 +41,10 @@ class SentencePieceTokenizer(Tokenizer):
             self.settings.setdefault("eos_token", self._engine.id_to_piece(self._engine.eos_id()))
 
     def encode(self, text: str) -> list[int]:
-        return self._engine.encode(text)
+        return self._engine.encode(self._spell(text))
+
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        return self._engine.encode(list(map(self._spell, texts)), out_type="numpy", num_threads=1) if texts else []
 
     def decode(self, ids: Iterable[int]) -> str:
         known = [int(id_) for id_ in ids if 0 <= id_ < self._pieces]
@@ -49,6 +53,10 @@ class SentencePieceTokenizer(Tokenizer):
     def token_id(self, spelling: str) -> int | None:
         id_ = self._engine.piece_to_id(spelling)
         return self.special_ids.get(spelling, None if id_ == self._engine.unk_id() else id_)
+
+    def _spell(self, text: str) -> str:
+        """The text as the model was trained on it."""
+        return text
 
 
 class CpmTokenizer(SentencePieceTokenizer):
@@ -63,11 +71,11 @@ class CpmTokenizer(SentencePieceTokenizer):
         if "<eod>" in self.special_ids:
             self.settings["eos_token"] = "<eod>"
 
-    def encode(self, text: str) -> list[int]:
-        return super().encode(" ".join(word.translate(self._HIDE) for word in _segmenter().cut(text)))
-
     def decode(self, ids: Iterable[int]) -> str:
         return super().decode(ids).translate(self._REVEAL)
+
+    def _spell(self, text: str) -> str:
+        return " ".join(word.translate(self._HIDE) for word in _segmenter().cut(text))
 
 
 def _silence_markers(model: Any) -> dict[str, int]:

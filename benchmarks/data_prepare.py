@@ -1,0 +1,79 @@
+"""The speed and peak memory of preparing text, beside the bare tokenizer on the same cores.
+
+python benchmarks/data_prepare.py [MEGABYTES ...]
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import loky
+import psutil
+from sentencepiece import SentencePieceProcessor
+
+from mindllm.tokenizers import train_tokenizer
+
+PARAGRAPHS = [part for text in topics.values() for part in text.split("\n\n") if part.strip()]
+
+
+def documents(megabytes):
+    """Documents of 1 to 30 random paragraphs of Python's documentation."""
+    choose, size = random.Random(0), 0
+    while size < megabytes * 1e6:
+        text = "\n\n".join(choose.choices(PARAGRAPHS, k=choose.randint(1, 30)))
+        size += len(text.encode())
+        yield text
+
+
+def bare_seconds(model, texts):
+    """SentencePiece's own threads, on text that is already in memory."""
+    engine, start = SentencePieceProcessor(str(model)), time.perf_counter()
+    for at in range(0, len(texts), 1000):
+        engine.encode(texts[at : at + 1000], num_threads=loky.cpu_count())
+    return time.perf_counter() - start
+
+
+def prepare(config):
+    """Seconds and peak resident bytes of the whole command, with its workers."""
+    command = [sys.executable, "-m", "mindllm", "prepare", "--config", str(config)]
+    start, peak = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            time.sleep(0.1)
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed")
+    return time.perf_counter() - start, peak
+
+
+def main(folder, sizes):
+    train_tokenizer(topics.values(), 4000).save(folder)
+    print(f"{loky.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    for megabytes in sizes:
+        texts, corpus, config = list(documents(megabytes)), folder / f"{megabytes}.jsonl", folder / "run.yaml"
+        with corpus.open("w") as file:
+            file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+        config.write_text(
+            f"output_dir: {folder}/output\n"
+            "model: {family: baichuan2, layers: 1, hidden: 32, heads: 2}\n"
+            f"tokenizer: {{path: {folder}/tokenizer.model}}\n"
+            f"data: {{train: {corpus}, seq_length: 1024}}\n"
+        )
+        bare = bare_seconds(folder / "tokenizer.model", texts)
+        seconds, peak = prepare(config)
+        print(
+            f"{megabytes} MB: {seconds:.1f} s, bare {bare:.1f} s, ratio {bare / seconds:.2f}, peak {peak / 1e6:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), [int(size) for size in sys.argv[1:]] or [20, 200])
