@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "mindllm.config": ("Config", "load_config"),
     "mindllm.api": (
+        "chat",
         "check",
         "compile_graphs",
         "diagnose",

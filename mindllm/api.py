@@ -6,18 +6,25 @@ ones that can do without MindSpore start at once.
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mindllm import checkpoint, console, data, launch, parallel
+from mindllm import checkpoint, console, data, launch, parallel, storage
 from mindllm.config import Config
 from mindllm.errors import UserError
 from mindllm.families.family import Format
 from mindllm.families.tensors import logical_tensors
-from mindllm.job import ConfigSource, Job
+from mindllm.inference.prompts import Prompter, Write
+from mindllm.inference.references import PREDICTIONS, References
+from mindllm.inference.report import evaluation_result
+from mindllm.job import ConfigSource, Job, Model
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import choose_kernels
 from mindllm.result import Result
+
+if TYPE_CHECKING:
+    from mindllm.inference.runner import Runner
 
 
 def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
@@ -86,27 +93,27 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     return Result(summary, step=state.step, loss=state.loss, checkpoint=folder)
 
 
-def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
-    """Loss and perplexity on the held-out data, over all its tokens and for each source."""
+def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False) -> Result:
+    """Loss and perplexity of each held-out source, and accuracy on ChID. With `generate`, also ROUGE and BLEU."""
     job = _inference_job(config, overrides)
     model = job.open_newest()
     held_out = job.prepare(model).eval
     if not held_out:
         raise UserError(job.origins.describe("data.eval", "there is nothing to evaluate. Set it, or data.held_out."))
-    world = job.start()
-    from mindllm import inference
-
-    sources = {}
+    references = References(held_out, _prompter(job, model, chat=True)) if generate else None
+    runner, sources, files = _runner(job, model), {}, {"weights": str(model.folder)}
     for name, rows in held_out.items():
         with console.phase(f"Evaluating {name}"):
-            loss = inference.evaluate(job.config, model.architecture, world, model.weights, rows)
-        sources[name] = _score(loss, rows.targets)
-    tokens = sum(score["tokens"] for score in sources.values())
-    total = _score(sum(score["loss"] * score["tokens"] for score in sources.values()) / tokens, tokens)
-    line = "{}: loss {loss:.4f}, perplexity {perplexity:.2f}, {tokens:,} tokens"
-    scores = sources | {"All sources": total} if len(sources) > 1 else sources
-    summary = "\n".join(line.format(name, **score) for name, score in scores.items())
-    return Result(summary, **total, sources=sources, weights=str(model.folder))
+            sources[name] = runner.score(rows, model.tokenizer) | {"tokens": rows.targets}
+    if references:
+        generator, path = (
+            runner.generator(references.count, references.context),
+            Path(job.config.output_dir, PREDICTIONS),
+        )
+        with storage.atomic_write(path) if runner.world.rank == 0 else open(os.devnull, "wb") as out:
+            sources = {name: sources[name] | scores for name, scores in references.score(generator, out).items()}
+        files["predictions"] = str(path)
+    return evaluation_result(sources, **files)
 
 
 def predict(
@@ -115,27 +122,41 @@ def predict(
     *,
     prompts: Sequence[str],
     chat: bool = False,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
+    stream: Write | None = None,
 ) -> Result:
-    """Continue each prompt greedily. With `chat`, a prompt is a user's turn in the chat format of the data."""
-    job = _inference_job(config, overrides)
-    model = job.open_newest()
+    """Continue each prompt. With `chat`, a prompt is a user's turn. `stream` gets the text as it is generated."""
+    job = _inference_job(config, overrides, max_new_tokens)
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise UserError("There is nothing to continue. Give at least one prompt.")
-    encoded = [data.encode_prompt(job.config.data, model.tokenizer, prompt, chat=chat) for prompt in prompts]
-    inputs, stop_ids = [ids for ids, _ in encoded], encoded[0][1]
-    world = job.start()
-    from mindllm import inference
-
-    with console.phase("Generating"):
-        arch = model.architecture
-        replies = inference.generate(job.config, arch, world, model.weights, inputs, max_new_tokens, stop_ids)
-    outputs = [
-        {"text": model.tokenizer.decode(i for i in ids if i not in stop_ids), "token_ids": ids} for ids in replies
-    ]
+    model = job.open_newest()
+    prompter = _prompter(job, model, chat=chat)
+    encoded = [prompter.encode(prompt, f"Prompt {number}") for number, prompt in enumerate(prompts, 1)]
+    context = max(prompter.context(len(ids), f"Prompt {number}") for number, ids in enumerate(encoded, 1))
+    outputs = prompter.outputs(_runner(job, model).generator(1 if stream else len(prompts), context), encoded, stream)
     summary = "\n\n".join(f"> {prompt}\n{output['text']}" for prompt, output in zip(prompts, outputs, strict=True))
     return Result(summary, outputs=outputs, weights=str(model.folder))
+
+
+def chat(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    messages: Iterable[str],
+    max_new_tokens: int | None = None,
+    stream: Write | None = None,
+) -> Result:
+    """Hold one conversation. Each of `messages` is taken only once the one before has its reply."""
+    job = _inference_job(config, overrides, max_new_tokens)
+    model = job.open_newest()
+    prompter, room = (
+        _prompter(job, model, chat=True),
+        model.architecture.positions - job.config.generation.max_new_tokens,
+    )
+    context = prompter.context(max(min(job.config.data.seq_length, room), 1), "The shortest conversation")
+    outputs = list(prompter.converse(_runner(job, model).generator(1, context), messages, stream))
+    return Result(f"Replies: {len(outputs)}.", outputs=outputs, weights=str(model.folder))
 
 
 def export(config: ConfigSource, overrides: Sequence[str] = (), *, to: Format, out: str | os.PathLike[str]) -> Result:
@@ -203,7 +224,9 @@ def diagnose(config: ConfigSource | None = None, overrides: Sequence[str] = ()) 
     return doctor.examine(job.config, job.architecture() if config or overrides else None)
 
 
-def _inference_job(config: ConfigSource, overrides: Sequence[str]) -> Job:
+def _inference_job(config: ConfigSource, overrides: Sequence[str], max_new_tokens: int | None = None) -> Job:
+    if max_new_tokens is not None:
+        overrides = [*overrides, f"generation.max_new_tokens={max_new_tokens}"]
     job = Job.load(config, overrides).for_this_process()
     if launch.is_scheduler():
         launch.serve_as_scheduler()
@@ -211,5 +234,12 @@ def _inference_job(config: ConfigSource, overrides: Sequence[str]) -> Job:
     return job
 
 
-def _score(loss: float, tokens: int) -> dict[str, float]:
-    return {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf, "tokens": tokens}
+def _prompter(job: Job, model: Model, *, chat: bool) -> Prompter:
+    return Prompter(job.config, model.architecture, model.tokenizer, chat=chat)
+
+
+def _runner(job: Job, model: Model) -> "Runner":
+    world = job.start()
+    from mindllm.inference.runner import Runner
+
+    return Runner(job.config, model.architecture, world, model.weights)

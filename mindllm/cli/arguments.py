@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from mindllm import __version__
+from mindllm.cli import terminal
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -37,12 +38,18 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--step", type=_positive, metavar="N", help="show the rows of this step, with their sources")
 
     command("train", "train", "Train. Run again, it resumes.")
-    command("eval", "evaluate", "Measure loss and perplexity on the held-out data.")
+    evaluate = command("eval", "evaluate", "Measure loss, perplexity and ChID accuracy on the held-out data.")
+    evaluate.add_argument("--generate", action="store_true", help="also generate each reply, for ROUGE and BLEU")
 
-    predict = command("predict", "predict", "Continue each prompt greedily.")
+    predict = command("predict", "predict", "Continue each prompt, greedily unless the `generation` block samples.")
     predict.add_argument("--prompt", dest="prompts", action="extend", nargs="+", required=True, metavar="TEXT")
     predict.add_argument("--chat", action="store_true", help="put each prompt in the chat format, as a user's turn")
-    predict.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
+    predict.add_argument("--stream", action="store_const", const=terminal.show, help="show the text as it comes")
+
+    chat = command("chat", "chat", "Talk with the model, a line a message, until the input ends.")
+    chat.set_defaults(messages=terminal.typed_lines(), stream=terminal.show)
+    for generating in (predict, chat):
+        generating.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: 64")
 
     export = command("export", "export", "Convert the weights to another format, and check the result.")
     export.add_argument("--to", required=True, choices=["hf", "mindformers"])

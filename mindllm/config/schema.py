@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt
 from mindllm.config.checkpoint import CheckpointConfig
 from mindllm.config.cluster import AscendConfig, ParallelConfig
 from mindllm.config.data import DataConfig, TokenizerConfig
+from mindllm.config.generation import GenerationConfig
 from mindllm.config.model import ModelConfig
 from mindllm.config.section import Section
 from mindllm.config.training import OptimizerConfig, TrainConfig
@@ -29,6 +30,7 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     ascend: AscendConfig = AscendConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    generation: GenerationConfig = GenerationConfig()
 
     @property
     def micro_batch(self) -> int:

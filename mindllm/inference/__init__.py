@@ -1,6 +1,4 @@
-"""Evaluation and generation."""
+"""Evaluation, generation and MindIR export.
 
-from mindllm.inference.evaluation import evaluate
-from mindllm.inference.generation import generate
-
-__all__ = ["evaluate", "generate"]
+`evaluation`, `next_token`, `runner` and `mindir` import MindSpore. The rest do not, so prompts are checked at once.
+"""

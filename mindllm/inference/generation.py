@@ -1,73 +1,88 @@
-"""Greedy generation."""
+"""Continuing prompts: what each call of the graphs is fed, in NumPy."""
 
-from collections.abc import Container
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from mindspore import Tensor, ops
 
-from mindllm.config.schema import Config
-from mindllm.errors import UserError
-from mindllm.families.architecture import Architecture
-from mindllm.families.tensors import TensorSource
-from mindllm.model.builder import Builder
-from mindllm.model.decoder import Decoder
-from mindllm.model.feed import working_weights
-from mindllm.model.layers import Layer
-from mindllm.model.parameters import assign, compile_graph
-from mindllm.parallel.world import World
+from mindllm.config.generation import GenerationConfig
+from mindllm.errors import RunError
+from mindllm.inference.sampling import choose
 
-_LENGTH_STEP = 32  # rows are padded to a multiple of this, which the fused kernels prefer
+# Prompts go in this many tokens at a time, and replies one at a time. So two graphs serve every length.
+CHUNK = 32
 
 
-class NextToken(Layer):
-    """The most likely token after position `last` of one row."""
+class Tokens(NamedTuple):
+    """The same number of tokens for each row, with the rows end to end in one line."""
 
-    def __init__(self, build: Builder) -> None:
-        super().__init__()
-        self.decoder = Decoder(build.for_inference())
-        self.positions = Tensor(np.arange(build.length, dtype=np.int32)[None])
-        self.one_segment = Tensor(np.ones((1, build.length), np.int32))
+    input_ids: np.ndarray
+    position_ids: np.ndarray
+    last: np.ndarray  # for each row, the place in the line whose logits are wanted
 
-    def construct(self, row: Tensor, last: Tensor) -> Tensor:
-        x = self.decoder.stream(row, self.positions, self.one_segment, self.one_segment)
-        return ops.argmax(self.decoder.logits(ops.gather(x, last, 0)), 1)
+    @property
+    def width(self) -> int:
+        return self.input_ids.size // len(self.last)
 
 
-def generate(
-    config: Config,
-    arch: Architecture,
-    world: World,
-    source: TensorSource,
-    prompts: list[list[int]],
-    max_new_tokens: int,
-    stop_ids: Container[int],
-) -> list[list[int]]:
-    """The new tokens for each prompt, up to and including a stop token. One graph serves all prompts."""
-    if world.size > 1:
-        raise UserError("predict runs on one device; start it without msrun, and with dp, mp and pp at 1")
-    for number, prompt in enumerate(prompts, 1):
-        if not prompt or len(prompt) + max_new_tokens > arch.positions:
-            raise UserError(
-                f"prompt {number} has {len(prompt)} tokens; with {max_new_tokens} new ones, the model's "
-                f"{arch.positions} positions leave room for 1 to {max(arch.positions - max_new_tokens, 0)}. "
-                "Change the prompt, or lower --max-new-tokens"
-            )
-    needed = max(map(len, prompts)) + max_new_tokens
-    length = min(-(-needed // _LENGTH_STEP) * _LENGTH_STEP, arch.positions)
-    data = config.data.model_copy(update={"seq_length": length, "mask": "segments"})
-    config = config.model_copy(update={"data": data, "train": config.train.model_copy(update={"micro_batch": 1})})
-    build = Builder.create(config, arch, world)
-    next_token = NextToken(build)
-    compile_graph(next_token, np.zeros((1, length), np.int32), np.zeros(1, np.int32))
-    assign(build.parameters, working_weights(config, arch, world, source))
+class Generator:
+    """Continues up to `rows` prompts at once, within `context` positions each."""
 
-    def reply(prompt: list[int]) -> list[int]:
-        row = np.zeros((1, length), np.int32)  # what follows a position cannot change its logits
-        row[0, : len(prompt)] = prompt
-        for end in range(len(prompt), len(prompt) + max_new_tokens):
-            row[0, end] = next_token(Tensor(row), Tensor(np.array([end - 1], np.int32))).asnumpy()[0]
-            if int(row[0, end]) in stop_ids:
-                return row[0, len(prompt) : end + 1].tolist()
-        return row[0, len(prompt) : len(prompt) + max_new_tokens].tolist()
+    def __init__(
+        self,
+        next_logits: Callable[[Tokens], np.ndarray],
+        rows: int,
+        context: int,
+        settings: GenerationConfig,
+        seed: int,
+    ) -> None:
+        self.rows, self.context = rows, context
+        self._next_logits, self._settings = next_logits, settings
+        self._streams = (np.random.default_rng([seed, number]) for number in itertools.count())  # one a prompt
+        self._cached: list[list[int]] = [[] for _ in range(rows)]  # the tokens whose keys and values each row holds
 
-    return [reply(prompt) for prompt in prompts]
+    def replies(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> list[list[int]]:
+        """The new tokens of any number of prompts, each up to and including its stop token."""
+        replies: list[list[int]] = [[] for _ in prompts]
+        for first in range(0, len(prompts), self.rows):
+            for row, token in self.stream(prompts[first : first + self.rows], stop_ids):
+                replies[first + row].append(token)
+        return replies
+
+    def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, int]]:
+        """Each new token as it is chosen, after the index of its prompt. Each prompt must leave room for its reply."""
+        randoms = [next(self._streams) for _ in prompts]
+        unfinished = {row: list(prompt) for row, prompt in enumerate(prompts)}
+        for row, prompt in unfinished.items():  # a conversation need not be read again at each turn
+            del self._cached[row][_shared_start(self._cached[row], prompt[:-1]) :]
+        while unfinished:
+            logits = self._advance({row: text[len(self._cached[row]) :] for row, text in unfinished.items()})
+            for row in [row for row, text in unfinished.items() if len(text) == len(self._cached[row])]:
+                if not np.isfinite(logits[row]).all():
+                    raise RunError("The model's logits are not finite. Check the weights, or try train.precision=fp32.")
+                text = unfinished[row]
+                text.append(choose(logits[row], text, self._settings, randoms[row]))
+                if text[-1] in stop_ids or len(text) - len(prompts[row]) == self._settings.max_new_tokens:
+                    del unfinished[row]
+                yield row, text[-1]
+
+    def _advance(self, pending: dict[int, list[int]]) -> np.ndarray:
+        """Feeds each row the start of what is pending, and gives the logits after the last token fed."""
+        width = CHUNK if max(map(len, pending.values())) > CHUNK // 2 else 1
+        # Padding lands after a row's tokens, where the next ones overwrite it. No real token needs the last slot.
+        starts = np.array([len(cached) for cached in self._cached])
+        positions = np.minimum(starts[:, None] + np.arange(width), self.context - 1).astype(np.int32)
+        ids, last = np.zeros_like(positions), np.arange(self.rows, dtype=np.int32) * width
+        fed = {row: tokens[:width] for row, tokens in pending.items()}
+        for row, tokens in fed.items():
+            ids[row, : len(tokens)] = tokens
+            last[row] += len(tokens) - 1
+        logits = self._next_logits(Tokens(ids.reshape(1, -1), positions.reshape(1, -1), last))
+        for row, tokens in fed.items():
+            self._cached[row] += tokens
+        return logits
+
+
+def _shared_start(first: list[int], second: list[int]) -> int:
+    return sum(itertools.takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))

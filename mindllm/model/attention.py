@@ -5,6 +5,7 @@ from mindspore import Tensor, ops
 
 from mindllm._mindspore import FlashAttentionScore, Muls
 from mindllm.model.builder import Builder
+from mindllm.model.cache import Cached
 from mindllm.model.layers import Dropout, Layer, Linear
 from mindllm.model.masks import is_plain_causal
 from mindllm.model.positions import Rotate
@@ -87,6 +88,8 @@ class Attention(Layer):
             self.attend = FlashAttention(build)
         else:
             self.attend = PlainAttention(build.cheap(), name)
+        if build.cache_length:
+            self.attend = Cached(build, name, self.attend)
         self.output = Linear(build, f"{name}.output", "heads", "hidden")
 
     def construct(self, x: Tensor, angles: Angles, masks: Masks, keys: Tensor) -> Tensor:

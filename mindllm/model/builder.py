@@ -29,6 +29,7 @@ class Builder:
     rows: int  # in one micro-batch of the graph
     parameters: dict[str, ms.Parameter] = field(repr=False)
     recomputes: bool = False
+    cache_length: int = 0  # in generation, the positions of a row whose keys and values are kept
 
     @classmethod
     def create(cls, config: Config, arch: Architecture, world: World) -> "Builder":

@@ -1,16 +1,21 @@
 """The one decoder, which every family configures."""
 
+from collections.abc import Callable
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindllm.families.axes import stage_layers
 from mindllm.model.attention import Angles, Attention, Masks
 from mindllm.model.builder import Builder
+from mindllm.model.cache import Slots
 from mindllm.model.feed_forward import FeedForward
 from mindllm.model.layers import AllRows, Layer, norm, stream_dropout
 from mindllm.model.masks import FlashMasks, PlainMasks
 from mindllm.model.positions import RotaryAngles
 from mindllm.model.vocabulary import Embedding, Head, Loss
+
+MakeLoss = Callable[[Builder], Loss]
 
 
 class Block(Layer):
@@ -38,7 +43,8 @@ class Stage(Layer):
         super().__init__()
         self.all_rows = AllRows(build)
         self.angles = RotaryAngles(build) if build.arch.position_scheme == "rope" else None
-        self.masks = (FlashMasks if build.kernels.flash_attention else PlainMasks)(build)
+        masks = Slots if build.cache_length else FlashMasks if build.kernels.flash_attention else PlainMasks
+        self.masks = masks(build)
         self.blocks = nn.CellList([Block(build, f"layers.{layer}") for layer in layers], auto_prefix=False)
 
     def construct(self, x: Tensor, position_ids: Tensor, visibility: Tensor, keys: Tensor) -> Tensor:
@@ -52,12 +58,12 @@ class Stage(Layer):
 class Decoder(Layer):
     """One micro-batch of `feed.Inputs` in, its weighted loss out."""
 
-    def __init__(self, build: Builder) -> None:
+    def __init__(self, build: Builder, loss: MakeLoss = Loss) -> None:
         super().__init__()
         self.embedding = Embedding(build)
         stages = [Stage(build, layers) for layers in stage_layers(build.arch.layers, build.parallel)]
         self.stages = nn.CellList(stages, auto_prefix=False)
-        self.head, self.loss = Head(build), Loss(build)
+        self.head, self.loss = Head(build), loss(build)
         if len(stages) > 1:
             self.embedding.pipeline_stage = 0
             for index, stage in enumerate(stages):
@@ -83,13 +89,13 @@ class SharedDecoder(Decoder):
     """A decoder that the partitioner compiles once for all micro-batches."""
 
     @ms.lazy_inline
-    def __init__(self, build: Builder) -> None:
-        super().__init__(build)
+    def __init__(self, build: Builder, loss: MakeLoss) -> None:
+        super().__init__(build, loss)
 
 
-def over_micro_batches(build: Builder, count: int) -> nn.Cell:
+def over_micro_batches(build: Builder, count: int, loss: MakeLoss = Loss) -> nn.Cell:
     """A partitioned decoder that takes `count` micro-batches at once, and gives the sum of their losses."""
     if count == 1:
-        return Decoder(build)
+        return Decoder(build, loss)
     wrapper = ms.parallel.nn.Pipeline if build.parallel.pp > 1 else ms.parallel.nn.GradAccumulation
-    return wrapper(SharedDecoder(build), count)
+    return wrapper(SharedDecoder(build, loss), count)

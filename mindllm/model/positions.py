@@ -33,7 +33,7 @@ class RotaryAngles(Layer):
 
     def __init__(self, build: Builder) -> None:
         super().__init__()
-        angles = np.outer(np.arange(build.length), rotary_frequencies(build.arch))
+        angles = np.outer(np.arange(build.cache_length or build.length), rotary_frequencies(build.arch))
         self.cos, self.sin = (Tensor(np.tile(wave(angles), 2).astype(np.float32)) for wave in (np.cos, np.sin))
         self.look_up = build.op(ops.Gather(), "positions head, rows length 1")
         self.shape, self.dtype = (build.rows, build.length, 1), build.dtype

@@ -83,11 +83,14 @@ class Loss(Layer):
         self.total = build.op(ops.ReduceSum(), "tokens 1")
 
     def construct(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        labels, weights = ops.reshape(self.all_rows(labels), (-1, 1)), ops.reshape(self.all_rows(weights), (-1, 1))
+        return self.total(self.mul(self.per_token(logits, labels), ops.reshape(self.all_rows(weights), (-1, 1))))
+
+    def per_token(self, logits: Tensor, labels: Tensor) -> Tensor:
+        labels = ops.reshape(self.all_rows(labels), (-1, 1))
         largest = self.largest(logits, 1)
         shifted = self.shift(logits, ops.stop_gradient(largest))
         targets = self.at_least(labels, self.zero)  # a token with no target has weight 0
         losses = self.sub(self.log(self.sum(self.exp(shifted), 1)), self.pick(shifted, 1, targets))
         if self.z_loss:
             losses = self.add(losses, self.scale(self.mul(largest, largest), self.z_loss))
-        return self.total(self.mul(losses, weights))
+        return losses

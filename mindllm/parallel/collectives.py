@@ -4,5 +4,5 @@ import numpy as np
 from mindspore import Tensor, ops
 
 
-def sum_over_ranks(value: float) -> float:
-    return float(ops.AllReduce()(Tensor(np.array([value], np.float32))).asnumpy()[0])
+def sum_over_ranks(values: np.ndarray) -> np.ndarray:
+    return ops.AllReduce()(Tensor(values.astype(np.float32))).asnumpy()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from mindllm.config.cluster import ParallelConfig
 from mindllm.planning.chips import Chip
 
@@ -37,11 +39,14 @@ class World:
 
     def sum(self, value: float) -> float:
         """The sum of `value` over all ranks, each of which must call this."""
+        return float(self.sum_array(np.array([value]))[0])
+
+    def sum_array(self, values: np.ndarray) -> np.ndarray:
         if self.size == 1:
-            return value
+            return values
         from mindllm.parallel.collectives import sum_over_ranks
 
-        return sum_over_ranks(value)
+        return sum_over_ranks(values)
 
     def barrier(self) -> None:
         self.sum(0.0)

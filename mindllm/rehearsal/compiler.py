@@ -1,10 +1,11 @@
 """Compiles ranks with MindSpore's Ascend partitioner, on placeholder libraries."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from mindllm.config.schema import Config
 from mindllm.families.architecture import Architecture
@@ -14,6 +15,8 @@ from mindllm.planning.chips import find_chip
 from mindllm.rehearsal.graph import Graph, from_mindir
 from mindllm.rehearsal.placeholders import SOC_VARIABLE, placeholder_folder
 from mindllm.rehearsal.processes import run_apart
+
+Compiled = TypeVar("Compiled")
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,24 @@ def compile_ranks(
     config: Config, arch: Architecture, ranks: Iterable[int], *, evaluation: bool = False, out: Path | None = None
 ) -> list[CompiledRank]:
     """The graphs that `train` would run on these ranks. With `out`, each step is saved there as MindIR."""
+    work = partial(_compile, config, arch, evaluation, out.resolve() if out else None)
+    return on_simulated_ranks(config, ranks, work, at_once=1 if out else None)  # full-size graphs take gigabytes each
+
+
+def on_simulated_ranks(
+    config: Config, ranks: Iterable[int], work: Callable[[World], Compiled], at_once: int | None = None
+) -> list[Compiled]:
+    """What `work` returns on each rank, in a process of its own that can compile for Ascend but not run."""
     libraries = os.pathsep.join(filter(None, [str(placeholder_folder()), os.environ.get("LD_LIBRARY_PATH")]))
     environment = {"LD_LIBRARY_PATH": libraries, SOC_VARIABLE: find_chip(config.chip).soc_name}
-    folder = out.resolve() if out else None
-    tasks = {f"compiling rank {rank}": partial(_compile, config, arch, rank, evaluation, folder) for rank in ranks}
-    return run_apart(tasks, environment, at_once=1 if out else None)  # full-size graphs take gigabytes each
+    tasks = {f"compiling rank {rank}": partial(_as_rank, config, rank, work) for rank in ranks}
+    return run_apart(tasks, environment, at_once)
 
 
-def _compile(config: Config, arch: Architecture, rank: int, evaluation: bool, out: Path | None) -> CompiledRank:
+def _as_rank(config: Config, rank: int, work: Callable[[World], Compiled]) -> Compiled:
     import mindspore as ms
 
-    from mindllm._mindspore import compiled_graph, start_simulated_communication
-    from mindllm.training.engine import Engine
+    from mindllm._mindspore import start_simulated_communication
 
     size = config.parallel.cards
     # Set after the import, or MindSpore does not ask the placeholders for the chip's name.
@@ -46,11 +55,17 @@ def _compile(config: Config, arch: Architecture, rank: int, evaluation: bool, ou
     set_mode(config)
     ms.set_device("Ascend")
     start_simulated_communication()
-    world = join(config, rank, size, find_chip(config.chip))
+    return work(join(config, rank, size, find_chip(config.chip)))
+
+
+def _compile(config: Config, arch: Architecture, evaluation: bool, out: Path | None, world: World) -> CompiledRank:
+    from mindllm._mindspore import compiled_graph
+    from mindllm.training.engine import Engine
+
     engine = Engine(config, arch, world)
     engine.compile()
     step = compiled_graph(engine.cell)
     if out:
-        (out / f"rank_{rank}.mindir").write_bytes(step.SerializeToString())
+        (out / f"rank_{world.rank}.mindir").write_bytes(step.SerializeToString())
     forward = from_mindir(compiled_graph(engine.evaluator.cell)) if evaluation else None
     return CompiledRank(world, from_mindir(step), forward)

@@ -107,6 +107,11 @@ def _assign(target: Array, value: Array, *_: None) -> Array:
     return target
 
 
+def _scatter_update(target: Array, ids: Array, values: Array, *_: None) -> Array:
+    target[_in_range(ids, len(target))] = values
+    return target
+
+
 # An operator that returns its operand, or a part of it, moves no memory. `Load` does not copy on a card either, so a
 # read that the graph has not ordered before a write sees the write here too.
 VIEWS: dict[str, Callable[..., Any]] = {
@@ -165,6 +170,7 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "ReLU": lambda x: np.maximum(x, 0),
     "Rsqrt": lambda x: 1 / np.sqrt(x),
     "RsqrtGrad": lambda y, dy: -0.5 * dy * y * y * y,
+    "ScatterUpdate": _scatter_update,
     "SiLU": silu,
     "SiLUGrad": silu_grad,
     "Softmax": softmax,

@@ -1,0 +1,22 @@
+"""The `generation` block."""
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from mindllm.config.section import Section
+
+
+class GenerationConfig(Section):
+    max_new_tokens: PositiveInt = 64
+    """The longest reply. `--max-new-tokens` overrides it."""
+    temperature: NonNegativeFloat | None = None
+    """Divides the logits before sampling; 0 is greedy. Default: 1 with `top_k` or `top_p`, else 0."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Sample from the fewest likeliest tokens whose probabilities add up to this."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, makes the tokens of the prompt and of the reply so far less likely."""
+    stop_ids: tuple[NonNegativeInt, ...] = ()
+    """Token ids that end a reply, besides those of the tokenizer and the chat format."""
+    batch: PositiveInt = 8
+    """Prompts that are continued at once."""

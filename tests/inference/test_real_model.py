@@ -1,0 +1,72 @@
+"""SmolLM2-135M-Instruct, loaded by name, against transformers."""
+
+import json
+import math
+import subprocess
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+import mindllm
+from tests.checkpoint.toys import REFERENCES
+
+pytestmark = pytest.mark.ci
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "Why is the sky blue?",
+    "Write a Python function that reverses a string.",
+    "Tell me a story.",
+    "I have a small garden with little sun, heavy clay soil and plenty of rain. What should I plant there, and when?",
+    "Explain what 你好 means, and how it's used.",
+]
+PARAGRAPHS = [" ".join(part.split()) for part in topics["specialnames"].split("\n\n") if 200 < len(part) < 400]
+
+
+@pytest.fixture
+def transformers(torch_python):
+    def run(task, **request):
+        command = [torch_python, REFERENCES / "transformers_runs.py", task, MODEL]
+        return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
+
+    return run
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    for name, texts in (("held_out", PARAGRAPHS[:16]), ("train", PARAGRAPHS[16:])):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (tmp_path / "run.yaml").write_text(f"output_dir: {tmp_path}/run\nmodel: {{weights: {MODEL}}}\n")
+    return tmp_path / "run.yaml"
+
+
+@pytest.mark.parametrize("batch", [5, 1])
+def test_greedy_chat_replies(cli, recipe, transformers, batch):
+    flags = ["--chat", "--max-new-tokens", 32, "--json", "--prompt", *PROMPTS]
+    outputs = cli("predict", f"generation.batch={batch}", "--config", recipe, *flags).json["outputs"]
+    assert [output["token_ids"] for output in outputs] == transformers("replies", prompts=PROMPTS, max_new_tokens=32)
+
+
+def test_perplexity(cli, recipe, transformers):
+    settings = [f"data.eval={recipe.parent}/held_out.jsonl", "data.seq_length=256", "train.micro_batch=1"]
+    ours = cli("eval", "--config", recipe, *settings, "--json").json
+    theirs = transformers("loss", texts=PARAGRAPHS[:16])
+    print(f"perplexity {ours['perplexity']:.5f} and {math.exp(theirs['loss']):.5f}, on {theirs['tokens']} tokens")
+    assert ours["tokens"] == theirs["tokens"]
+    assert ours["perplexity"] == pytest.approx(math.exp(theirs["loss"]), rel=1e-3)
+
+
+def test_twenty_steps_of_full_fine_tuning(cli, recipe, transformers, read_metrics):
+    settings = [f"data.train={recipe.parent}/train.jsonl", "data.seq_length=32", "data.packing=false"]
+    settings += ["train.steps=20", "train.global_batch=2", "optimizer.lr=5e-5", "optimizer.weight_decay=0.1"]
+    cli("train", "--config", recipe, *settings)
+    ours = [line["loss"] for line in read_metrics(recipe.parent / "run")]
+    batches = [mindllm.show(recipe, settings, step=step)["rows"] for step in range(1, 21)]
+    for row in (row for rows in batches for row in rows):
+        row |= {key: (row[key] + [pad] * 32)[:32] for key, pad in (("input_ids", 0), ("labels", -100))}
+    optimizer = mindllm.load_config(recipe, settings).optimizer
+    options = optimizer.model_dump(include={"lr", "betas", "eps", "weight_decay", "clip_norm"})
+    theirs = transformers("tuning", batches=batches, **options)
+    print(f"largest difference {np.abs(np.subtract(ours, theirs)).max():.1e}")
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)

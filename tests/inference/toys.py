@@ -1,0 +1,35 @@
+"""Toy models as generation and evaluation take them."""
+
+from dataclasses import replace
+from functools import cache
+
+from mindllm import parallel
+from mindllm.config import Config
+from mindllm.config.generation import GenerationConfig
+from mindllm.inference.generation import Generator
+from mindllm.inference.next_token import Graphs
+from mindllm.model.builder import Builder
+from mindllm.model.feed import working_weights
+from mindllm.model.parameters import assign
+from tests.checkpoint.toys import open_toy
+
+ROWS = 2
+
+
+def context_of(arch):
+    return arch.positions if arch.position_scheme == "learned" else 48
+
+
+@cache
+def graphs_of(name, precision="fp32"):
+    weights, config = open_toy(name), Config(device="cpu", train={"precision": precision})
+    arch, world = replace(weights.architecture, dropout=0.5), parallel.start(config)
+    build = Builder.create(config, arch, world)
+    graphs = Graphs(build, ROWS, context_of(arch))
+    graphs.start()
+    assign(build.parameters, working_weights(config, arch, world, weights))
+    return graphs
+
+
+def generator_on(next_logits, context, seed=0, **settings):
+    return Generator(next_logits, ROWS, context, GenerationConfig(**{"max_new_tokens": 6} | settings), seed)
