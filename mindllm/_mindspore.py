@@ -17,6 +17,8 @@ RmsNorm = auto_generate.RmsNorm
 RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU
 Swiglu = auto_generate.Swiglu
+TupleGetItem = ms.ops.functional.tuple_getitem
+ZerosLike = auto_generate.ZerosLikeExt  # `ops.zeros_like` would be folded into a constant of the full size
 ClearFloatStatus = math_ops.NPUClearFloatStatusV2
 GetFloatStatus = math_ops.NPUGetFloatStatusV2
 

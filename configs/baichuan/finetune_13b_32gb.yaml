@@ -4,6 +4,7 @@ chip: 910A
 data:
   seq_length: 512
 train:
-  micro_batch: 2
+  global_batch: 32
+  micro_batch: 4
   precision: fp16
-parallel: {dp: 1, mp: 8, pp: 2, shard_optimizer: false, shard_accumulators: false, recompute: full}
+parallel: {dp: 4, mp: 4, recompute: full}

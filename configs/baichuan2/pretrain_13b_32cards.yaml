@@ -1,4 +1,4 @@
-# Continued pretraining of Baichuan2-13B on four nodes of eight 64 GB cards, at one million tokens a step.
+# Continued pretraining of Baichuan2-13B on four nodes of eight 64 GB cards, at a quarter of a million tokens a step.
 output_dir: output/baichuan2_13b_pretrain
 chip: 910B2
 model:
@@ -13,7 +13,7 @@ data:
   mask: segments
 train:
   steps: 20000
-  global_batch: 256
+  global_batch: 64
   micro_batch: 1
   precision: bf16
   eval_every: 1000
@@ -23,5 +23,5 @@ optimizer:
   warmup_steps: 500
   final_lr: 3e-6
   weight_decay: 0.1
-parallel: {dp: 4, mp: 2, pp: 4, shard_optimizer: true, sequence: true, recompute: selective}
+parallel: {dp: 8, mp: 4, sequence: true, shard_optimizer: true}
 checkpoint: {every: 500, keep_every: 5000}

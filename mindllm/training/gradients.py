@@ -2,9 +2,9 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, mint, ops
+from mindspore import Parameter, ParameterTuple, Tensor, ops
 
-from mindllm._mindspore import empty_parameter
+from mindllm._mindspore import Muls, TupleGetItem, ZerosLike, empty_parameter
 from mindllm.families.placement import Shard
 from mindllm.model.builder import Builder
 from mindllm.model.decoder import Decoder, over_micro_batches
@@ -42,15 +42,16 @@ class PartitionedGradients(Layer):
                 ms.communication.create_group(group, shard.twins)
                 self.tied = names.index(shard.spec.name)
                 self.join_twins = ops.AllReduce(group=group).add_prim_attr("group_rank_ids", shard.twins)
-        self.reduced_apart = build.parallel.shard_optimizer
+        self.reduced_apart = build.parallel.shard_optimizer and build.parallel.dp > 1
+        self.copy, self.assign, self.zeros_like = Muls(), ops.Assign(), ZerosLike()
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
 
     def drain(self, accumulator: Parameter, gradient: Tensor) -> Tensor:
         # Without a sharded optimizer, `gradient` only says when the accumulator is ready. With sharded accumulators
         # it is the accumulator itself, so the sum is copied before the accumulator is cleared.
-        summed = (gradient if self.reduced_apart else ops.depend(accumulator, gradient)) * 1.0
+        summed = self.copy(gradient if self.reduced_apart else ops.depend(accumulator, gradient), 1.0)
         accumulator = ops.depend(accumulator, summed)
-        return ops.depend(summed, ops.assign(accumulator, mint.zeros_like(accumulator)))
+        return ops.depend(summed, self.assign(accumulator, self.zeros_like(accumulator, None)))
 
     def construct(self, scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Gradients]:
         loss = self.network(*inputs)
@@ -58,7 +59,7 @@ class PartitionedGradients(Layer):
         if not self.accumulators:
             return loss, self.each(_widen, gradients)
         gradients = self.each(self.drain, self.accumulators, gradients)
-        own = tuple(gradients[index] for index in self.own)
+        own = self.each(ops.partial(TupleGetItem, gradients), self.own)
         if self.join_twins is None:
             return loss, own
         # It waits for all gradients: any sooner, and the last stage could block before its last send.

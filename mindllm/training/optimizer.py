@@ -36,7 +36,8 @@ class AdamW(Layer):
         self.lr, self.updates = control("lr"), control("updates", (1,), ms.int64)
         self.first_correction, self.second_correction = control("first_correction"), control("second_correction")
         self.kernel = _mindspore.AdamW() if build.kernels.adamw else None
-        self.each = ops.HyperMap()
+        self.each, self.mul, self.cast, self.assign = ops.HyperMap(), ops.Mul(), ops.Cast(), ops.Assign()
+        self.dtype = build.dtype
 
     def plain(self, lr: Tensor, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float) -> None:
         new_first = first * self.beta1 + gradient * (1 - self.beta1)
@@ -57,14 +58,14 @@ class AdamW(Layer):
         gradient: Tensor,
         decay: float,
     ) -> bool:
-        gradient = gradient * factor
+        gradient = self.mul(gradient, factor)
         if self.kernel is None:
             self.plain(lr, master, first, second, gradient, decay)
         else:  # the kernel counts the updates before this one, and ignores its fourth operand without AMSGrad
             settings = (lr, self.beta1, self.beta2, decay, self.eps, False, False)
             self.kernel(master, first, second, second, gradient, self.updates, *settings)
         if self.has_masters:
-            ops.assign(weight, ops.cast(master, weight.dtype))
+            self.assign(weight, self.cast(master, self.dtype))
         return True
 
     def construct(self, gradients: tuple[Tensor, ...], factor: Tensor) -> tuple[bool, ...]:

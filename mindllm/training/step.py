@@ -47,15 +47,16 @@ class Step(Layer):
         self.zero = Tensor(np.array(0, np.float32))
         self.saturation = Saturation() if world.saturates else None
         self.all_reduce = ops.AllReduce() if world.size > 1 else None
-        self.each = ops.HyperMap()
+        self.each, self.square, self.sum = ops.HyperMap(), ops.Square(), ops.ReduceSum()
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         loss, gradients = self.gradients(self.loss_scale, *inputs)
-        squares = ops.stack(self.each(_sum_of_squares, gradients))
+        squares = ops.stack(self.each(self.sum, self.each(self.square, gradients)))
+        saturated = self.zero if self.saturation is None else self.saturation(squares)
         totals = (
             loss * self.loss_share if self.loss_share else ops.depend(self.zero, loss),
             ops.reduce_sum(squares * self.norm_shares),
-            self.zero if self.saturation is None else self.saturation(squares),
+            saturated,
         )
         totals = ops.concat((ops.stack(totals), self.news))
         if self.all_reduce is not None:
@@ -83,7 +84,3 @@ class QueuedStep(Layer):
 
     def construct(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.step(*self.take())
-
-
-def _sum_of_squares(gradient: Tensor) -> Tensor:
-    return ops.reduce_sum(ops.square(gradient))

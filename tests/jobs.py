@@ -1,0 +1,16 @@
+"""Toy jobs, written as the overrides that a user would type."""
+
+from mindllm.config import Config
+from mindllm.config.loading import with_overrides
+from mindllm.families import resolve_architecture
+
+TOY = (
+    "model.family=baichuan2 model.layers=2 model.hidden=64 model.heads=4 model.ffn=96 model.vocab=61 "
+    "data.seq_length=16 train.steps=3 train.global_batch=8 train.micro_batch=2 optimizer.eps=1e-3"
+)
+
+
+def toy(*settings):
+    """The config and the architecture of a small Baichuan2, with `settings` applied."""
+    config, _ = with_overrides(Config(), " ".join([TOY, *settings]).split())
+    return config, resolve_architecture(config.model)

@@ -1,0 +1,103 @@
+"""`mindllm compile`, against formulas that are written out in docs/parallelism.md."""
+
+import json
+import math
+import resource
+from pathlib import Path
+
+import pytest
+
+from mindllm.config import load_config
+from mindllm.families import resolve_architecture
+from mindllm.families.axes import stage_layers
+from mindllm.families.placement import padded_vocab, shards
+from mindllm.rehearsal import compile_report
+from tests.jobs import toy
+
+RECIPES = [
+    path for path in sorted(Path(__file__).parents[2].glob("configs/*/*.yaml")) if load_config(path).parallel.cards > 1
+]
+
+
+def bytes_sent(config, arch, stage):
+    parallel, micro_batches = config.parallel, config.accumulation
+    first, last = stage == 0, stage == parallel.pp - 1
+    width = 4 if config.train.precision == "fp32" else 2
+    stream = config.micro_batch * config.data.seq_length * arch.hidden * width
+    layers = len(stage_layers(arch.layers, parallel)[stage])
+
+    def ring(size):
+        return (size - 1) / size
+
+    again = (3 if parallel.sequence else 2) if parallel.recompute == "full" else 0
+    ends = 2 * (first + last) if parallel.sequence else 4 * first
+    over_mp = micro_batches * ring(parallel.mp) * stream * ((8 + again) * layers + ends)
+    over_pp = micro_batches * stream / (parallel.mp if parallel.sequence else 1) * (2 - first - last)
+
+    held = shards(arch, parallel, stage * parallel.dp * parallel.mp)
+    parameters = sum(math.prod(shard.shape) * shard.spec.optimizer_parts for shard in held)
+    gradient = 4 if micro_batches > 1 else width
+    reductions = micro_batches if parallel.shard_accumulators else 1
+    over_dp = (
+        ring(parallel.dp) * parameters * (width + gradient * reductions if parallel.shard_optimizer else 2 * gradient)
+    )
+    tied = sum(4 * math.prod(shard.shape) for shard in held if len(shard.twins) > 1)
+    return over_mp + over_pp + over_dp + tied
+
+
+def assert_no_redistribution(config, arch, report):
+    for rank in report["ranks"]:
+        assert rank["bytes_sent"] == pytest.approx(bytes_sent(config, arch, rank["stage"]), rel=0.05), rank
+
+
+def report_on(folder, *settings):
+    config, arch = toy("model.hidden=512 model.ffn=1024 data.seq_length=256 train.precision=bf16", *settings)
+    return config, arch, compile_report(config, arch, folder).as_json()
+
+
+def test_flops_state_and_bytes_are_those_of_the_formulas(tmp_path):
+    layout = "parallel.dp=512 parallel.mp=2 parallel.shard_optimizer=true train.global_batch=1024"
+    config, arch, report = report_on(tmp_path, layout, "model.layers=1 model.hidden=1024 model.vocab=1024")
+    (rank,) = report["ranks"]
+    tokens, matrices = 2 * 256, (4 * 1024 * 1024 + 3 * 1024 * 1024 + 1024 * padded_vocab(arch, config.parallel)) // 2
+    assert rank["matmul_flops"] == 6 * tokens * matrices
+    assert rank["attention_flops"] == 14 * tokens * 256 * 1024 // 2
+    assert rank["memory_bytes"]["optimizer"] == 12 * ((matrices + 1024 * 1024 // 2) // 512 + 3 * 1024)
+    assert_no_redistribution(config, arch, report)
+    assert (tmp_path / "rank_0.mindir").stat().st_size < 20e6  # the graph, and no weights
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallel.dp=2 parallel.mp=2 parallel.recompute=full",
+        "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.sequence=true parallel.recompute=full model.family=cpm "
+        "parallel.shard_optimizer=true parallel.shard_accumulators=true model.positions=256",
+    ],
+)
+def test_no_redistribution_has_crept_in(tmp_path, settings):
+    assert_no_redistribution(*report_on(tmp_path, settings))
+
+
+@pytest.mark.ci
+def test_recomputation_saves_memory_and_a_dense_mask_is_counted(tmp_path):
+    def transient(*settings):
+        _, _, report = report_on(tmp_path, "train.global_batch=2 data.seq_length=8192 data.mask=segments", *settings)
+        return report["ranks"][0]["memory_bytes"]["transient"]
+
+    none, selective, full = (transient(f"parallel.recompute={kind}") for kind in ("none", "selective", "full"))
+    assert none > selective > full
+    assert none - transient("data.packing=false") == pytest.approx(2 * 8192**2, rel=0.05)
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("recipe", RECIPES, ids=[f"{path.parent.name}-{path.stem}" for path in RECIPES])
+def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe):
+    report = cli("compile", "--config", recipe, "--out", tmp_path, "--json", cwd=tmp_path).json
+    report["host_bytes"] = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    assert report["host_bytes"] < 7e9  # the compiler; its two parents take under 1 GB
+    assert all(rank["fits"] for rank in report["ranks"]), report
+    config = load_config(recipe)
+    assert_no_redistribution(config, resolve_architecture(config.model), report)

@@ -1,0 +1,92 @@
+"""Layouts that MindSpore's Ascend partitioner compiled, replayed against one CPU device."""
+
+import itertools
+
+import pytest
+
+from mindllm.planning import check_layout
+from mindllm.rehearsal import rehearse
+from tests.jobs import toy
+from tests.rehearsal import matrix
+
+JOBS = list(matrix.covering_jobs())
+MODELS = matrix.OPTIONS["model"]
+EIGHT_CARDS = "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.shard_optimizer=true"
+EVERYTHING = (
+    f"{EIGHT_CARDS} parallel.shard_accumulators=true parallel.sequence=true parallel.recompute=selective "
+    "model.layers=3 train.global_batch=12 train.precision=bf16 data.mask=segments"
+)
+
+
+def assert_matches(*settings, as_is=True):
+    config, arch = toy(*settings)
+    assert not check_layout(config, arch)
+    report = rehearse(config, arch, as_is=as_is)
+    assert report.passed, report.summary()
+    assert 0 < max(report.largest.values()) <= 1e-5
+    return report
+
+
+def test_a_padded_vocabulary_and_alibi_split_over_mp():
+    assert_matches(MODELS["alibi"], "parallel.mp=2 model.z_loss=0.01 model.layers=1")
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(f"{MODELS['alibi']} {EVERYTHING}", id="alibi-everything"),
+        pytest.param(
+            f"{MODELS['cpm']} {EIGHT_CARDS} chip=910 train.precision=fp16 model.dropout=0.2 parallel.recompute=full",
+            id="cpm-on-910",
+        ),
+    ],
+)
+def test_eight_cards(settings):
+    assert_matches(settings)
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("layout", ["parallel.dp=2", "parallel.mp=2", EIGHT_CARDS], ids=["dp", "mp", "eight"])
+@pytest.mark.parametrize("model", ["cpm", "rope", "alibi"])
+def test_each_model_on_the_basic_layouts(model, layout):
+    assert_matches(MODELS[model], layout)
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("job", JOBS, ids=["-".join(map(str, job.values())) for job in JOBS])
+def test_every_pair_of_options(job):
+    assert_matches(*matrix.overrides(job))
+
+
+@pytest.mark.prove
+def test_bf16_with_every_fused_kernel_and_everything_on():
+    assert not assert_matches(MODELS["rope"], EVERYTHING).notes
+
+
+@pytest.mark.prove
+def test_sizes_that_are_not_powers_of_two():
+    sizes = "model.heads=12 model.hidden=192 model.ffn=120 model.layers=3 data.seq_length=20 train.global_batch=18"
+    layout = "parallel.dp=3 parallel.mp=4 parallel.pp=2 parallel.shard_optimizer=true parallel.sequence=true"
+    assert_matches("model.position_scheme=alibi train.precision=bf16", sizes, layout)
+
+
+@pytest.mark.prove
+def test_four_stages_with_a_tied_table_and_frozen_layers():
+    assert_matches("model.family=gpt2 model.layers=5 parallel.pp=4 train.global_batch=10 train.freeze=[*.mlp.*]")
+
+
+@pytest.mark.prove
+def test_alibi_in_its_compressed_form_for_long_causal_rows():
+    long_rows = "data.seq_length=4096 data.packing=false data.mask=segments train.global_batch=1 train.micro_batch=1"
+    report = assert_matches(MODELS["alibi"], long_rows, "train.precision=bf16 parallel.mp=2", as_is=False)
+    assert "of 1040 tokens" in report.summary()
+
+
+def test_the_matrix_has_every_pair_that_is_possible():
+    """Each rule of `is_possible` names two options, so any job near a covered one shows whether a pair is."""
+    covered = set().union(*map(matrix.pairs, JOBS))
+    choices = [(name, choice) for name, option in matrix.OPTIONS.items() for choice in option]
+    for first, second in itertools.combinations(choices, 2):
+        if first[0] != second[0] and any(matrix.is_possible(job | dict([first, second])) for job in JOBS):
+            assert (first, second) in covered
