@@ -1,0 +1,53 @@
+import pytest
+
+from mindllm.planning import check_layout
+from mindllm.planning.chips import CHIPS, chip_of_soc
+from mindllm.planning.kernels import choose_kernels
+from tests.jobs import toy
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "remedy"),
+    [
+        ("model.heads=40 model.hidden=640 model.ffn=64 parallel.mp=3", "parallel.mp", "40 heads; choose 1, 2, 4 or 8"),
+        ("model.kv_heads=2 parallel.mp=4", "parallel.mp", "choose 1 or 2"),
+        ("parallel.mp=2 parallel.sequence=true data.seq_length=15", "parallel.sequence", "a multiple of 2"),
+        ("parallel.pp=4", "parallel.pp", "choose from 1 to 2"),
+        ("parallel.pp=2 parallel.stage_layers=[2,1]", "parallel.stage_layers", "add up to 2 layers"),
+        ("parallel.pp=2 train.micro_batch=8", "train.global_batch", "at least 16"),
+        ("parallel.dp=3", "train.global_batch", "1, 2, 4 or 8"),
+        ("train.micro_batch=3", "train.micro_batch", "choose 1, 2, 4 or 8"),
+        ("parallel.dp=3 parallel.mp=2 train.global_batch=6", "parallel", "1, 2, 4 or a multiple of 8"),
+        ("parallel.shard_accumulators=true", "parallel.shard_accumulators", "shard_optimizer"),
+        ("chip=910A train.precision=bf16", "train.precision", "choose fp16 or fp32"),
+        ("chip=H100", "chip", "910B2"),
+        ("model.family=cpm data.seq_length=2048", "data.seq_length", "1024 learned positions"),
+        ("parallel.pp=2 train.freeze=[embedding.*,layers.0.*]", "train.freeze", "stage 0"),
+    ],
+)
+def test_an_impossible_job_is_refused_with_its_remedy(settings, key, remedy):
+    assert remedy in dict(check_layout(*toy(settings)))[key]
+
+
+@pytest.mark.parametrize(
+    ("settings", "chip", "plain", "reason"),
+    [
+        ("train.precision=bf16", "910B2", [], None),
+        ("train.precision=bf16 ascend.fused.rope=false", "910B2", ["rope"], None),
+        ("train.precision=fp32", "910B2", ["flash_attention"], "fp16 or bf16"),
+        ("train.precision=fp16 model.hidden=80", "910B2", ["flash_attention"], "a multiple of 16"),
+        ("train.precision=fp16 model.dropout=0.1", "910B2", ["flash_attention"], "model.dropout"),
+        ("train.precision=fp16", "910", ["flash_attention", "rms_norm", "rope", "swiglu", "adamw"], "a 910B"),
+    ],
+)
+def test_a_kernel_gives_way_outside_its_limits_and_says_so(settings, chip, plain, reason):
+    kernels = choose_kernels(*toy(settings), CHIPS[chip])
+    assert [name for name, on in vars(kernels).items() if on is False] == plain
+    assert len(kernels.notices) == (len(plain) if reason else 0)
+    assert all(reason in notice for notice in kernels.notices)
+
+
+def test_the_910b_without_a_digit_is_a_first_generation_chip():
+    assert chip_of_soc("Ascend910B").first_generation
+    assert not chip_of_soc("Ascend910B3").first_generation
+    assert chip_of_soc("Ascend310P3") is None

@@ -1,0 +1,40 @@
+import pytest
+
+from mindllm.config import load_config
+from mindllm.families import resolve_architecture
+from mindllm.families.placement import padded_vocab
+from mindllm.planning import check_layout
+from mindllm.planning.chips import find_chip
+from mindllm.planning.kernels import choose_kernels
+from mindllm.rehearsal.shrink import shrink
+from tests.jobs import toy
+from tests.rehearsal.test_costs import RECIPES
+
+
+def kernels(config, arch):
+    return vars(choose_kernels(config, arch, find_chip(config.chip))) | {"notices": ()}
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=[f"{path.parent.name}-{path.stem}" for path in RECIPES])
+def test_a_shrunken_recipe_is_valid_and_keeps_its_options(recipe):
+    config = load_config(recipe)
+    arch = resolve_architecture(config.model)
+    small, small_arch, notes = shrink(config, arch)
+    assert not check_layout(small, small_arch)
+    assert kernels(small, small_arch) == kernels(config, arch)
+    for axis in ("dp", "mp", "pp"):
+        assert (getattr(small.parallel, axis) > 1) == (getattr(config.parallel, axis) > 1)
+    assert (small.accumulation > 1) == (config.accumulation > 1)
+    assert (
+        ("layout was shrunk" in notes[-1])
+        == (small.parallel.cards < config.parallel.cards)
+        == (config.parallel.cards > 24)
+    )
+
+
+def test_uneven_stages_a_padded_vocabulary_and_a_fallback_survive():
+    config, arch = toy("model.layers=7 parallel.pp=2 parallel.mp=2 model.hidden=80 train.precision=bf16")
+    small, small_arch, _ = shrink(config, arch)
+    assert small.parallel.stage_layers == (2, 1)
+    assert padded_vocab(small_arch, small.parallel) > small_arch.vocab
+    assert not kernels(small, small_arch)["flash_attention"]

@@ -1,0 +1,40 @@
+"""Fails by name when a release of MindSpore moves something that `mindllm._mindspore` relies on."""
+
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import mindllm
+
+PRIVATE = {
+    "mindspore.graph.api:_cell_graph_executor._get_func_graph_proto": "incremental",
+    "mindspore.graph.api:_cell_graph_executor.init_dataset": "input_indexs",
+    "mindspore.train.mind_ir_pb2:ModelProto": None,
+    "mindspore.communication:GlobalComm.CHECK_ENVS": None,
+    "mindspore.dataset:GeneratorDataset.device_que": None,
+    "mindspore.hal:get_device_name": "device_id",
+    "mindspore._c_expression:ParamInfo.clone": None,
+    "mindllm._mindspore": None,  # it names its operators as it is imported
+}
+
+
+@pytest.mark.parametrize(("name", "argument"), PRIVATE.items())
+def test_it_is_still_there(name, argument):
+    found = pkgutil.resolve_name(name)
+    assert argument is None or argument in inspect.signature(found).parameters
+
+
+def test_no_other_module_reaches_inside_mindspore():
+    private = re.compile(
+        r"\b(mindspore|ms)(\.\w+)*\.(_[a-z]|auto_generate|operations|graph\b)|from mindspore\S* import .*\b_"
+    )
+    sources = [path for path in Path(mindllm.__file__).parent.rglob("*.py") if path.name != "_mindspore.py"]
+    assert [path.name for path in sources if private.search(path.read_text())] == []
+
+
+def test_only_the_axis_table_says_how_the_model_is_split():
+    sources = (Path(mindllm.__file__).parent / "model").glob("*.py")
+    assert [path.name for path in sources if re.search(r"\.shard\(|parallel\.mp\b", path.read_text())] == []

@@ -1,0 +1,129 @@
+"""The compiled step on CPU."""
+
+import math
+
+import numpy as np
+import pytest
+
+from mindllm.checkpoint import InitialWeights
+from mindllm.data import synthetic_batch
+from mindllm.families.tensors import FIRST_MOMENT, WEIGHTS
+from mindllm.model.feed import decoder_inputs
+from mindllm.parallel import World
+from mindllm.parallel.setup import set_mode
+from mindllm.rehearsal.comparison import Comparison
+from mindllm.rehearsal.reference import Outcome
+from mindllm.training.engine import Controls, Engine
+from tests.jobs import toy
+
+
+class Run:
+    def __init__(self, *settings):
+        self.config, self.arch = toy("model.layers=1", *settings)
+        set_mode(self.config)
+        self.engine = Engine(self.config, self.arch, World())
+        self.engine.compile()
+        self.restart()
+
+    def restart(self):
+        self.engine.load(InitialWeights(self.arch, 0))
+        return self
+
+    def batch(self, step):
+        return synthetic_batch(self.config, self.arch.vocab, step=step, dp_rank=0)
+
+    def step(self, step, batch=None, scale=1.0, **controls):
+        feed = next(self.engine.feed([(step, batch or self.batch(step))]))
+        result = self.engine.step(feed, Controls(step, 1e-3 * step, scale, step - 1, **controls))
+        return Outcome(result, list(self.engine.pieces()))
+
+    def three_steps(self):
+        return [self.step(step) for step in (1, 2, 3)]
+
+
+def tensors(pieces, kind):
+    return {piece.name: piece.values for piece in pieces if piece.kind == kind}
+
+
+def assert_same_bits(pieces, expected):
+    assert all(np.array_equal(a.values, b.values) for a, b in zip(pieces, expected, strict=True))
+
+
+@pytest.fixture(scope="module")
+def whole_batch():
+    return Run("train.micro_batch=8").three_steps()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["train.micro_batch=4", "train.micro_batch=1 data.mask=segments", "train.micro_batch=8 train.mode=pynative"],
+)
+def test_micro_batches_masks_and_modes_all_match(whole_batch, settings):
+    run = Run(settings)
+    assert len(set(np.count_nonzero(run.batch(1).loss_weights, axis=1))) > 2
+    comparison = Comparison(run.config.optimizer)
+    for outcome, expected in zip(run.three_steps(), whole_batch, strict=True):
+        assert expected.result.grad_norm > 1  # so clipping acts
+        assert comparison.differences([outcome], expected) == []
+
+
+@pytest.mark.parametrize("bias_correction", [True, False])
+def test_the_update_is_adamw_on_clipped_gradients(bias_correction):
+    settings = f"optimizer.bias_correction={bias_correction} optimizer.weight_decay=0.5 optimizer.clip_norm=0.5"
+    run = Run("model.family=cpm train.micro_batch=8 optimizer.betas=[0.8,0.9]", settings)
+    weights = tensors(run.engine.pieces(), WEIGHTS)
+    firsts, seconds = (dict.fromkeys(weights, 0) for _ in range(2))
+    for step, outcome in enumerate(run.three_steps(), 1):
+        moments = tensors(outcome.pieces, FIRST_MOMENT)
+        gradients = {name: (moments[name] - 0.8 * firsts[name]) / 0.2 for name in weights}
+        assert math.hypot(*map(np.linalg.norm, gradients.values())) == pytest.approx(0.5, rel=1e-4)
+        firsts = moments
+        for name, actual in tensors(outcome.pieces, WEIGHTS).items():
+            seconds[name] = 0.9 * seconds[name] + 0.1 * gradients[name] ** 2
+            first, second = (1 - beta**step if bias_correction else 1 for beta in (0.8, 0.9))
+            decay = 0 if name.endswith((".gain", ".bias")) else 0.5
+            direction = firsts[name] / first / (np.sqrt(seconds[name] / second) + 1e-3) + decay * weights[name]
+            weights[name] = weights[name] - 1e-3 * step * direction
+            np.testing.assert_allclose(actual, weights[name], atol=1e-6, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def fp16():
+    return Run("train.precision=fp16 model.dropout=0.1")
+
+
+def test_a_run_with_dropout_repeats_exactly_and_evaluating_leaves_no_trace(fp16):
+    from mindspore import Tensor
+
+    set_mode(fp16.config)
+    expected = fp16.restart().three_steps()[-1]
+    fp16.restart().step(1)
+    rows = type(fp16.batch(0))(*(column[:2] for column in fp16.batch(0)))
+    assert math.isfinite(float(fp16.engine.evaluator.cell(*map(Tensor, decoder_inputs(rows)))))
+    fp16.step(2)
+    assert_same_bits(fp16.step(3).pieces, expected.pieces)
+
+
+def test_each_step_draws_new_dropout_masks(fp16):
+    losses = {fp16.restart().step(step, fp16.batch(1)).result.loss for step in (1, 2)}
+    assert len(losses) == 2
+
+
+@pytest.mark.parametrize("cause", ["scale", "one micro-batch", "norm limit"])
+def test_a_skipped_step_leaves_nothing_behind(fp16, cause):
+    first, second, _ = fp16.restart().three_steps()
+    fp16.restart().step(1)
+    batch = fp16.batch(9)
+    if cause == "one micro-batch":
+        batch.loss_weights[5, 0] = np.inf
+    skipped = fp16.step(2, batch, 2.0**32 if cause == "scale" else 1, grad_norm_limit=0.1 if "limit" in cause else 1e9)
+    assert skipped.result.skipped
+    assert skipped.result.overflow == (skipped.result.bad_tensor == "head.weight") == (cause != "norm limit")
+    assert_same_bits(skipped.pieces, first.pieces)
+    assert_same_bits(fp16.step(2).pieces, second.pieces)
+
+
+def test_fp16_keeps_fp32_masters_and_unscales(fp16):
+    low, high = (fp16.restart().step(1, scale=scale) for scale in (64.0, 1024.0))
+    assert low.result.grad_norm == pytest.approx(high.result.grad_norm, rel=1e-2)
+    assert all(np.any(weight != weight.astype(np.float16)) for weight in tensors(high.pieces, WEIGHTS).values())
