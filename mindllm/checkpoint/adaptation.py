@@ -1,12 +1,12 @@
 """The two changes that a `model` block may ask of stored weights: a larger vocabulary, and a plain head."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from mindllm.checkpoint.arrays import Array, Mosaic, Shape, row_blocks, shape_of, whole
+from mindllm.checkpoint.arrays import Mosaic, View, row_blocks, shape_of, whole
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.model import ModelConfig
 from mindllm.families.architecture import Architecture
@@ -32,39 +32,27 @@ def adapt(weights: Weights, model: ModelConfig) -> Weights:
         for spec in logical_tensors(arch).values():
             if spec.axes[0] == "vocab":
                 old, new = tensors[spec.name], (slice(stored.vocab, arch.vocab), *spec.whole[1:])
-                tiles = [(whole(old.shape), old), (new, _MeanRows(old, shape_of(new)))]
+                tiles = [(whole(old.shape), old), (new, _MeanRows(old))]
                 tensors[spec.name] = Mosaic(spec.shape, tiles)
     return Weights(architecture=arch, folder=weights.folder, tensors=tensors)
 
 
-@dataclass(frozen=True)
-class _MeanRows:
-    table: Array
-    shape: Shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.table.dtype
+class _MeanRows(View):
+    """Every row is the mean of the source's rows, however many are asked for."""
 
     def read(self, region: Region) -> np.ndarray:
         return np.tile(self._mean[region[1]], (shape_of(region)[0], 1))
 
     @cached_property
     def _mean(self) -> np.ndarray:
-        sums = [self.table.read(block).astype(np.float64).sum(axis=0) for block in row_blocks(self.table.shape)]
-        return np.asarray(np.sum(sums, axis=0) / self.table.shape[0], self.dtype)
+        sums = [self.source.read(block).astype(np.float64).sum(axis=0) for block in row_blocks(self.shape)]
+        return np.asarray(np.sum(sums, axis=0) / self.shape[0], self.dtype)
 
 
-@dataclass(frozen=True)
-class _UnitRows:
-    head: Array
+class _UnitRows(View):
     dtype = np.dtype(np.float32)
 
-    @property
-    def shape(self) -> Shape:
-        return self.head.shape
-
     def read(self, region: Region) -> np.ndarray:
-        rows = self.head.read((region[0], slice(0, self.shape[1]))).astype(np.float32, copy=False)
+        rows = self.source.read((region[0], slice(0, self.shape[1]))).astype(np.float32, copy=False)
         rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)[:, None]
         return rows[:, region[1]]

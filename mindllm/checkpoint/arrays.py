@@ -94,16 +94,24 @@ class FileArray:
 
 
 @dataclass(frozen=True)
-class Transposed:
+class View:
+    """An array that is read through another, whose shape and type it has unless it says otherwise."""
+
     source: Array
 
     @property
     def shape(self) -> Shape:
-        return self.source.shape[::-1]
+        return self.source.shape
 
     @property
     def dtype(self) -> np.dtype:
         return self.source.dtype
+
+
+class Transposed(View):
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape[::-1]
 
     def read(self, region: Region) -> np.ndarray:
         return self.source.read(region[::-1]).T

@@ -66,9 +66,9 @@ def survivors(steps: Sequence[int], policy: CheckpointConfig) -> set[int]:
     return {*steps[-policy.keep :], *(step for step in steps if policy.keep_every and step % policy.keep_every == 0)}
 
 
-def prune(output_dir: str | Path, policy: CheckpointConfig) -> None:
+def prune(output_dir: str | Path, policy: CheckpointConfig, best_step: int | None) -> None:
     folders = complete_folders(output_dir)
-    for step in folders.keys() - survivors(list(folders), policy):
+    for step in folders.keys() - survivors(list(folders), policy) - {best_step}:
         storage.remove(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is never listed
         storage.remove(folders[step])
 

@@ -18,7 +18,7 @@ from mindllm.checkpoint.arrays import (
     DamagedFile,
     FileArray,
     Mosaic,
-    Shape,
+    View,
     raw_bytes,
     relative,
     shape_of,
@@ -141,25 +141,17 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 
 @dataclass(frozen=True)
-class _CheckedSlice:
-    stored: FileArray
+class _CheckedSlice(View):
+    source: FileArray
     entry: Mapping[str, Any]
-
-    @property
-    def shape(self) -> Shape:
-        return self.stored.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.stored.dtype
 
     def read(self, region: Region) -> np.ndarray:
         size = self.entry["block_rows"]
         first, last = region[0].start // size, math.ceil(region[0].stop / size)
         blocks = (slice(first * size, min(last * size, self.shape[0])), *whole(self.shape[1:]))
-        values = self.stored.read(blocks)
+        values = self.source.read(blocks)
         if _checksums(values, size) != self.entry["checksums"][first:last]:
-            raise DamagedFile(f"{self.stored.path} is damaged: {self.entry['name']} does not match its checksum.")
+            raise DamagedFile(f"{self.source.path} is damaged: {self.entry['name']} does not match its checksum.")
         return values if blocks == region else values[relative(region, blocks)].copy()
 
 

@@ -83,7 +83,7 @@ class Saver:
             ) from error
         if self._rank == 0:
             try:
-                history.prune(self._config.output_dir, self._config.checkpoint)
+                history.prune(self._config.output_dir, self._config.checkpoint, state.get("best_step"))
             except OSError as error:
                 log.warning("Could not delete an old checkpoint: %s", error)
 

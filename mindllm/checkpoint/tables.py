@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mindllm.checkpoint.arrays import FLOATS, Array, Shape, Transposed
+from mindllm.checkpoint.arrays import FLOATS, Array, Shape, Transposed, View
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES, find_family
 from mindllm.families.architecture import Architecture
@@ -63,10 +63,9 @@ def listed(names: Sequence[object]) -> str:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Part(View):
     """One logical tensor within a stored one."""
 
-    stacked: Array
     stored: StoredTensor
     spec: TensorSpec
 
@@ -74,34 +73,21 @@ class _Part:
     def shape(self) -> Shape:
         return self.spec.shape
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.stacked.dtype
-
     def read(self, region: Region) -> np.ndarray:
         runs = list(self.stored.locate(self.spec, region[0])) or [slice(0, 0)]
-        values = [self.stacked.read((rows, *region[1:])) for rows in runs]
+        values = [self.source.read((rows, *region[1:])) for rows in runs]
         return values[0] if len(values) == 1 else np.concatenate(values)
 
 
 @dataclass(frozen=True)
-class _Tied:
+class _Tied(View):
     """A tied table that the file holds twice. Dropping a copy that differs would silently change the model."""
 
-    table: Array
     copy: Array
     origin: Path
 
-    @property
-    def shape(self) -> Shape:
-        return self.table.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.table.dtype
-
     def read(self, region: Region) -> np.ndarray:
-        values = self.table.read(region)
+        values = self.source.read(region)
         if self.copy.shape != self.shape or not np.array_equal(values, self.copy.read(region)):
             raise UserError(
                 f"The head in {self.origin} differs from the embedding, although the two are said to be tied. "

@@ -17,6 +17,7 @@ from mindllm.data.rows import JoinedRows
 from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import TensorSource
+from mindllm.tokenizers import Tokenizer
 from mindllm.training import resume
 from mindllm.training.engine import Controls, Engine, Feed, StepResult
 from mindllm.training.loss_scale import LossScale, stuck_message
@@ -39,6 +40,8 @@ class RunState:
     rows: int = 0  # consumed so far
     updates: int = 0  # steps that were not skipped
     loss: float | None = None
+    best_step: int | None = None  # of the highest accuracy on the first held-out source that has one
+    best_accuracy: float = 0.0
 
     @classmethod
     def at(cls, checkpoint: Checkpoint | None, config: Config) -> "RunState":
@@ -47,7 +50,13 @@ class RunState:
         saved = checkpoint.state
         same_precision = saved["run"]["settings"]["train.precision"] == config.train.precision
         scale = LossScale(**saved["scale"]) if same_precision else LossScale.initial(config.train)
-        return cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"])
+        best = {key: saved[key] for key in ("best_step", "best_accuracy") if key in saved}
+        return cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"], **best)
+
+    def scored(self, accuracy: float | None) -> "RunState":
+        if accuracy is None or accuracy <= self.best_accuracy:
+            return self
+        return replace(self, best_step=self.step, best_accuracy=accuracy)
 
     def after(self, result: StepResult, config: Config) -> "RunState":
         moved = replace(self, step=self.step + 1, rows=self.rows + config.train.global_batch)
@@ -72,7 +81,10 @@ class _RowsFrom(JoinedRows):
 class Run:
     """One rank's training, from the start or from a checkpoint, to the last step."""
 
-    def __init__(self, config: Config, folder: OutputFolder, data: PreparedData, resumed: Checkpoint | None) -> None:
+    def __init__(
+        self, config: Config, folder: OutputFolder, data: PreparedData, tokenizer: Tokenizer, resumed: Checkpoint | None
+    ) -> None:
+        self.tokenizer = tokenizer
         self.config, self.folder, self.data, self.world = config, folder, data, folder.world
         logger.info(data.summary())
         assert data.train is not None
@@ -119,12 +131,13 @@ class Run:
                     logger.warning("Skipped step %d: its gradient norm is %.3g.", step, result.grad_norm)
                 if self.schedule.is_due(step, config.train.eval_every) and not result.stop:
                     record |= self._evaluate(engine)
+                    self.state = self.state.scored(record.get("eval_accuracy"))
                 self.folder.check_still_held()
                 if log:
                     log.append(record)
                 if self.state.scale.is_stuck:
                     raise RunError(stuck_message(step, self.state.scale, result.bad_tensor, config.train))
-                if result.stop or self._saves_after(step):
+                if result.stop or self._saves_after(step) or step == self.state.best_step:
                     if log:
                         log.sync()
                     saver.save(step, engine.pieces(), asdict(self.state) | {"run": self.identity})
@@ -167,10 +180,14 @@ class Run:
         if not self.data.eval:
             return {}
         with console.phase("Evaluating", announce=False):
-            losses = {name: engine.evaluate(rows) for name, rows in self.data.eval.items()}
-        for name, loss in losses.items():
-            logger.info("Held-out loss after step %d: %.4f on %s", self.state.step, loss, name)
+            scores = {name: engine.evaluator.scoring(rows, self.tokenizer)() for name, rows in self.data.eval.items()}
+        losses = {name: score["loss"] for name, score in scores.items()}
         record = {"eval_loss": sum(losses.values()) / len(losses)}
+        for name, score in scores.items():
+            logger.info("Held-out loss after step %d: %.4f on %s", self.state.step, score["loss"], name)
+            if "accuracy" in score:
+                logger.info("Accuracy after step %d: %.2f%% on %s", self.state.step, 100 * score["accuracy"], name)
+                record.setdefault("eval_accuracy", score["accuracy"])
         return record | {"eval_losses": losses} if len(losses) > 1 else record
 
 

@@ -41,7 +41,13 @@ class OutputFolder:
                 self.exchange({})  # the proof that the folder is shared
             except OSError as error:
                 raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
-            yield self
+            try:
+                yield self
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                remedy = "Free some space, and run the same command to continue from the newest checkpoint."
+                raise RunError(f"Cannot write to {error.filename or self.path}: {error.strerror}. {remedy}") from error
 
     def exchange(self, note: dict[str, Any]) -> list[dict[str, Any]]:
         """Every rank's note, passed through the folder. All ranks call this together."""
@@ -83,9 +89,10 @@ class OutputFolder:
             yield
 
     def _is_owner(self) -> bool:
-        with suppress(UserError):
+        try:
             return storage.read_json(self._owner_file) == self._owner
-        return False
+        except UserError as error:  # a hiccup of a network disk must not end the run
+            return not isinstance(error.__cause__, FileNotFoundError)
 
     def _holder(self) -> str:
         with suppress(UserError, KeyError):

@@ -68,3 +68,8 @@ def test_an_output_dir_that_is_a_file(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="Cannot write to output_dir"), OutputFolder(tmp_path / "file", World()).held():
         pass
+
+
+def test_a_disk_that_fills_under_the_log_is_explained(tmp_path):
+    with pytest.raises(RunError, match=r"No space left.*same command"), OutputFolder(tmp_path, World()).held():
+        raise OSError(errno.ENOSPC, "No space left on device")
