@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from mindllm import checkpoint, console, data, launch, parallel, storage
 from mindllm.config import Config
@@ -82,15 +82,18 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         resumed = resume.agree_on_start(settings, output)
         model = job.open(resumed)
         prepared = job.prepare(model)
-        console.write(prepared.summary())
-        run = loop.Run(settings, output, prepared, resumed)
+        run = loop.Run(settings, output, prepared, model.tokenizer, resumed)
         saver = checkpoint.Saver(
             settings, model.architecture, model.tokenizer, rank=world.rank, ranks=world.size, source=model.folder
         )
         state = run.finish(model.architecture, model.weights, saver)
     folder = str(checkpoint.history.step_folder(settings.output_dir, state.step))
     summary = f"Trained to step {state.step}. The checkpoint is {folder}"
-    return Result(summary, step=state.step, loss=state.loss, checkpoint=folder)
+    best = {}
+    if kept := checkpoint.history.complete_folders(settings.output_dir).get(state.best_step or 0):
+        best = {"best_checkpoint": str(kept), "best_accuracy": state.best_accuracy}
+        summary += f"\nThe best, with a held-out accuracy of {state.best_accuracy:.2%}, is {kept}"
+    return Result(summary, step=state.step, loss=state.loss, checkpoint=folder, **best)
 
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False) -> Result:
@@ -159,13 +162,24 @@ def chat(
     return Result(f"Replies: {len(outputs)}.", outputs=outputs, weights=str(model.folder))
 
 
-def export(config: ConfigSource, overrides: Sequence[str] = (), *, to: Format, out: str | os.PathLike[str]) -> Result:
+def export(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    to: Format | Literal["llama", "mindir"],
+    out: str | os.PathLike[str],
+) -> Result:
     """Write the newest checkpoint, else `model.weights`, in another format. Then read it back and compare."""
-    from mindllm.checkpoint.export import export_weights
+    from mindllm.checkpoint.export import as_llama, export_weights
 
+    if to == "mindir":
+        return _export_graph(_inference_job(config, overrides), Path(out).expanduser())
     job = Job.load(config, overrides)
     weights = job.newest_weights()
-    export_weights(weights, job.tokenizer_if_any(weights), to, Path(out).expanduser())
+    tokenizer = job.tokenizer_if_any(weights)
+    if to == "llama":
+        weights, to = as_llama(weights), "hf"
+    export_weights(weights, tokenizer, to, Path(out).expanduser())
     summary = f"Exported {weights.folder} to {out}. It reads back bit for bit."
     return Result(summary, out=str(out), weights=str(weights.folder))
 
@@ -232,6 +246,16 @@ def _inference_job(config: ConfigSource, overrides: Sequence[str], max_new_token
         launch.serve_as_scheduler()
     parallel.prepare_environment(job.config)
     return job
+
+
+def _export_graph(job: Job, out: Path) -> Result:
+    weights = job.newest_weights()
+    arch, world = job.architecture_of(weights), job.start()
+    from mindllm.inference.mindir import export_mindir
+
+    path = export_mindir(job.config, arch, world, weights, out)
+    summary = f"Exported {weights.folder} to {path}. Loaded again, it gives the same logits."
+    return Result(summary, out=str(out), graph=str(path), weights=str(weights.folder))
 
 
 def _prompter(job: Job, model: Model, *, chat: bool) -> Prompter:

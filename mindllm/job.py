@@ -98,6 +98,10 @@ class Job:
         logger.info("Using the weights in %s", model.weights)
         return checkpoint.open_weights(model.weights, model)
 
+    def architecture_of(self, weights: checkpoint.Weights) -> Architecture:
+        """For work that runs stored weights on token ids, and so needs no tokenizer."""
+        return self._architecture(weights.architecture, None)
+
     def tokenizer_if_any(self, weights: checkpoint.Weights) -> Tokenizer | None:
         """For a conversion, which can do without one. The `model` block must fit the weights."""
         tokenizer = None

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mindllm import console, storage
+from mindllm.checkpoint.adaptation import adapt
 from mindllm.checkpoint.arrays import Shape, row_blocks
 from mindllm.checkpoint.ckpt_file import write_ckpt
 from mindllm.checkpoint.companions import exported_files
@@ -41,14 +42,31 @@ def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, ou
     layout = {name: (stored.shape, _dtype(weights, stored)) for name, stored in tensors.items()}
     files = exported_files(weights.folder, tokenizer)
     config = _config(weights, tokenizer, layout, json.loads(files.pop(CONFIG, "{}")))
-    _check_target(out, _bytes(layout))
-    try:
+    with filling(out, _bytes(layout)):
         with console.phase(f"Writing {out}"):
             _WRITERS[to](out, layout, (_values(weights, stored, layout[name][1]) for name, stored in tensors.items()))
             storage.write_files(out, files)
             storage.write_json(out / CONFIG, config)  # last, as nothing loads the folder without it
         with console.phase("Reading the export back"):
             _compare(weights, out)
+    if to == "hf" and config["model_type"] == "baichuan" and "auto_map" not in config:
+        log.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
+
+
+def as_llama(weights: Weights) -> Weights:
+    """The same model under Llama's names, with a normalised head folded in."""
+    if (arch := weights.architecture).position_scheme != "rope":
+        raise UserError(f"Llama has RoPE, and this {arch.family} has {arch.position_scheme} positions. Use --to hf.")
+    folded = adapt(weights, ModelConfig(head="plain"))
+    return replace(folded, architecture=replace(folded.architecture, family="llama"))
+
+
+@contextmanager
+def filling(out: Path, needed: int) -> Iterator[None]:
+    """Checks that `out` is empty and has room for `needed` bytes, and empties it again if the block fails."""
+    _check_target(out, needed)
+    try:
+        yield
     except BaseException as error:
         with suppress(OSError):
             for path in out.iterdir():
@@ -56,8 +74,6 @@ def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, ou
         if isinstance(error, OSError):
             raise RunError(f"Writing {out} failed: {error.strerror or error}.") from error
         raise
-    if to == "hf" and config["model_type"] == "baichuan" and "auto_map" not in config:
-        log.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
 
 
 def _dtype(weights: Weights, stored: StoredTensor) -> np.dtype:
@@ -79,8 +95,9 @@ def _bytes(layout: _Layout) -> int:
 
 def _config(weights: Weights, tokenizer: Tokenizer | None, layout: _Layout, source: dict[str, Any]) -> dict[str, Any]:
     """The source's config.json, which may name its modelling code, under what is true now."""
-    config = {key: value for key, value in source.items() if key not in ("_name_or_path", "transformers_version")}
-    config |= describe(weights.architecture)
+    config = describe(weights.architecture)
+    if source.get("model_type") == config["model_type"]:
+        config = {key: source[key] for key in source if key not in ("_name_or_path", "transformers_version")} | config
     dtype = max((dtype for _, dtype in layout.values()), key=lambda dtype: dtype.itemsize)
     config |= {"dtype": dtype.name, "torch_dtype": dtype.name}  # the second is transformers 4's name
     if tokenizer:

@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         generating.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: 64")
 
     export = command("export", "export", "Convert the weights to another format, and check the result.")
-    export.add_argument("--to", required=True, choices=["hf", "mindformers"])
+    export.add_argument("--to", required=True, choices=["hf", "mindformers", "llama", "mindir"])
     export.add_argument("--out", required=True, metavar="DIR")
 
     rehearse = command("rehearse", "rehearse", "Replay every rank of the layout, and compare with one device.")

@@ -2,14 +2,13 @@
 
 import json
 import math
-import subprocess
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
 import mindllm
-from tests.checkpoint.toys import REFERENCES
+from tests.inference.toys import run_transformers
 
 pytestmark = pytest.mark.ci
 
@@ -26,11 +25,7 @@ PARAGRAPHS = [" ".join(part.split()) for part in topics["specialnames"].split("\
 
 @pytest.fixture
 def transformers(torch_python):
-    def run(task, **request):
-        command = [torch_python, REFERENCES / "transformers_runs.py", task, MODEL]
-        return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
-
-    return run
+    return lambda task, **request: run_transformers(torch_python, task, MODEL, **request)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Toy models as generation and evaluation take them."""
 
+import json
+import subprocess
 from dataclasses import replace
 from functools import cache
 
@@ -11,7 +13,8 @@ from mindllm.inference.next_token import Graphs
 from mindllm.model.builder import Builder
 from mindllm.model.feed import working_weights
 from mindllm.model.parameters import assign
-from tests.checkpoint.toys import open_toy
+from mindllm.rehearsal.interpreter import Interpreter
+from tests.checkpoint.toys import REFERENCES, open_toy
 
 ROWS = 2
 
@@ -29,6 +32,17 @@ def graphs_of(name, precision="fp32"):
     graphs.start()
     assign(build.parameters, working_weights(config, arch, world, weights))
     return graphs
+
+
+def loaded_interpreter(config, weights, world):
+    interpreter = Interpreter(world.rank, saturates=False)
+    interpreter.parameters |= dict(working_weights(config, weights.architecture, world, weights))
+    return interpreter
+
+
+def run_transformers(torch_python, task, model, **request):
+    command = [torch_python, REFERENCES / "transformers_runs.py", task, model]
+    return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
 
 
 def generator_on(next_logits, context, seed=0, **settings):

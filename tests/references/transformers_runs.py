@@ -1,6 +1,6 @@
 """What transformers makes of a model, as JSON on standard output. The request is JSON on standard input.
 
-python tests/references/transformers_runs.py replies|loss|tuning MODEL < request.json
+python tests/references/transformers_runs.py logits|replies|loss|tuning MODEL < request.json
 """
 
 import json
@@ -11,8 +11,13 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def replies(model, tokenizer, prompts, **options):
+def logits(model, ids):
+    return model(torch.tensor(ids)).logits.tolist()
+
+
+def replies(model, prompts, **options):
     """The greedy reply to each prompt, alone."""
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
 
     def reply(prompt):
         turns = [{"role": "user", "content": prompt}]
@@ -23,8 +28,9 @@ def replies(model, tokenizer, prompts, **options):
 
 
 @torch.no_grad()
-def loss(model, tokenizer, texts):
+def loss(model, texts):
     """The mean over the tokens of all texts, each of which ends with the end token."""
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
     rows = [torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id]]) for text in texts]
     tokens = sum(row.shape[1] - 1 for row in rows)
     return {
@@ -33,7 +39,7 @@ def loss(model, tokenizer, texts):
     }
 
 
-def tuning(model, tokenizer, batches, clip_norm, weight_decay, **adamw):
+def tuning(model, batches, clip_norm, weight_decay, **adamw):
     """The loss of each step. A batch is a list of rows, each with its `input_ids` and shifted `labels`."""
     matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wide] for wide in (True, False))
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": others, "weight_decay": 0}]
@@ -52,5 +58,5 @@ def tuning(model, tokenizer, batches, clip_norm, weight_decay, **adamw):
 if __name__ == "__main__":
     task, name = sys.argv[1:]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    run = {"replies": replies, "loss": loss, "tuning": tuning}[task]
-    print(json.dumps(run(model, AutoTokenizer.from_pretrained(name), **json.load(sys.stdin))))
+    run = {"logits": logits, "replies": replies, "loss": loss, "tuning": tuning}[task]
+    print(json.dumps(run(model, **json.load(sys.stdin))))

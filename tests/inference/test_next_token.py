@@ -1,4 +1,4 @@
-"""Generation and ChID scores as the Ascend partitioner compiles them, replayed and held to one CPU device."""
+"""Generation as the Ascend partitioner compiles it, replayed and held to one CPU device."""
 
 from functools import partial
 
@@ -8,29 +8,19 @@ import pytest
 from mindllm import parallel
 from mindllm._mindspore import compiled_graph
 from mindllm.config import Config
-from mindllm.data import synthetic_batch
-from mindllm.inference.evaluation import Evaluator
 from mindllm.inference.generation import CHUNK
 from mindllm.inference.next_token import Graphs
 from mindllm.model.builder import Builder
-from mindllm.model.feed import decoder_inputs, working_weights
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
-from mindllm.rehearsal.interpreter import Interpreter
 from mindllm.rehearsal.network import run_together
 from tests.checkpoint.toys import open_toy
-from tests.inference.toys import ROWS, generator_on, graphs_of
+from tests.inference.toys import ROWS, generator_on, graphs_of, loaded_interpreter
 
 
 def compile_generation(config, arch, world):
     graphs = Graphs(Builder.create(config, arch, world), ROWS, 48)
     return world, {width: from_mindir(compiled_graph(graphs.cell(width))) for width in (1, CHUNK)}
-
-
-def loaded(config, weights, world):
-    interpreter = Interpreter(world.rank, saturates=False)
-    interpreter.parameters |= dict(working_weights(config, weights.architecture, world, weights))
-    return interpreter
 
 
 @pytest.mark.parametrize(
@@ -40,7 +30,7 @@ def test_generation_under_mp_gives_one_devices_logits_and_tokens(name, precision
     weights = open_toy(name)
     config = Config(parallel={"mp": 2, "sequence": True}, train={"precision": precision})
     ranks = on_simulated_ranks(config, range(2), partial(compile_generation, config, weights.architecture))
-    interpreters = [loaded(config, weights, world) for world, _ in ranks]
+    interpreters = [loaded_interpreter(config, weights, world) for world, _ in ranks]
     parallel.start(Config(device="cpu"))
 
     def replayed(tokens):

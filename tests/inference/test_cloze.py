@@ -1,0 +1,159 @@
+import json
+import random
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mindllm import parallel
+from mindllm._mindspore import compiled_graph
+from mindllm.config import Config
+from mindllm.data import Report
+from mindllm.data.row import IGNORE, Origin, Row
+from mindllm.data.rows import StoredRows
+from mindllm.inference.cloze import Cloze
+from mindllm.inference.evaluation import Evaluator
+from mindllm.inference.runner import Runner
+from mindllm.model.builder import Builder
+from mindllm.model.feed import decoder_inputs
+from mindllm.rehearsal.compiler import on_simulated_ranks
+from mindllm.rehearsal.graph import from_mindir
+from mindllm.rehearsal.network import run_together
+from tests.checkpoint.test_references import logits_of
+from tests.checkpoint.toys import open_toy
+from tests.inference.toys import loaded_interpreter
+
+TOKENIZER = SimpleNamespace(encode=lambda text: [14 + int(text[-1])])  # options on both halves of the vocabulary
+BLANKS = 11
+
+
+@cache
+def task(zero_shot):
+    """Packed rows of unequal samples, and their scores from each sample's own logits.
+
+    The first seven blanks are given the answer that the model prefers, and the others another one.
+    """
+    generator, candidates = np.random.default_rng(0), 3 if zero_shot else 1
+    ids = generator.integers(37, size=(BLANKS, candidates, 8), dtype=np.int32)
+    lengths = generator.integers(2, 8, size=(BLANKS, candidates))
+    logits = logits_of(open_toy("llama_tied"), ids.reshape(-1, 8)).reshape(*ids.shape, -1)
+    losses = np.log(np.exp(logits).sum(-1, keepdims=True)) - logits
+    samples, target_losses = [], []
+    for blank in range(BLANKS):
+        if zero_shot:
+            each = [losses[blank, k, range(n), ids[blank, k, 1 : n + 1]] for k, n in enumerate(lengths[blank])]
+            answer = (np.argmin([one.mean() for one in each]) + (blank >= 7)) % 3
+            target_losses += np.concatenate(each).tolist()
+            for k, n in enumerate(lengths[blank]):
+                samples.append((ids[blank, k, :n], ids[blank, k, 1 : n + 1], Origin(0, 1, blank, k, answer)))
+        else:
+            n = lengths[blank, 0]
+            answer = (logits[blank, 0, n - 1, 14:24].argmax() + (blank >= 7)) % 10
+            target_losses.append(losses[blank, 0, n - 1, 14 + answer])
+            samples.append((ids[blank, 0, :n], [*[IGNORE] * (n - 1), 14 + answer], Origin(0, 1, blank, -1, answer)))
+    random.Random(0).shuffle(samples)
+    rows = []
+    for start in range(0, len(samples), 2):
+        tokens, labels, origins = zip(*samples[start : start + 2], strict=True)
+        rows.append(Row(np.concatenate(tokens), np.concatenate(labels), np.array(list(map(len, tokens))), origins))
+    report = Report(rows=len(rows), targets=len(target_losses))
+    stored = StoredRows(rows.__getitem__, np.array([row.counts() for row in rows]), report, "", ["dev.json"], 0)
+    return stored, pytest.approx({"loss": np.mean(target_losses), "accuracy": 7 / BLANKS, "blanks": BLANKS}, rel=1e-5)
+
+
+@pytest.mark.parametrize("zero_shot", [False, True])
+def test_every_blank_counts_once(zero_shot):
+    (rows, expected), weights = task(zero_shot), open_toy("llama_tied")
+    config = Config(device="cpu", data={"seq_length": 16}, train={"micro_batch": 4})
+    assert Runner(config, weights.architecture, parallel.start(config), weights).score(rows, TOKENIZER) == expected
+
+
+def compile_scores(config, arch, samples, options, world):
+    evaluator = Evaluator(Builder.create(config, arch, world), world)
+    return world, from_mindir(compiled_graph(evaluator.sample_cell(samples, options)))
+
+
+@pytest.mark.parametrize(
+    ("zero_shot", "layout"),
+    [
+        (True, {"mp": 2}),
+        pytest.param(
+            False, {"dp": 2, "mp": 2, "pp": 2, "sequence": True, "shard_optimizer": True}, marks=pytest.mark.ci
+        ),
+    ],
+)
+def test_a_rehearsed_layout_gives_the_same_scores(zero_shot, layout):
+    (rows, expected), weights = task(zero_shot), open_toy("llama_tied")
+    config = Config(data={"seq_length": 16}, train={"micro_batch": 1, "precision": "bf16"}, parallel=layout)
+    cloze, layout = Cloze(rows, config, TOKENIZER), config.parallel
+    work = partial(compile_scores, config, weights.architecture, cloze.samples, cloze.options)
+    ranks = [
+        (world, graph, loaded_interpreter(config, weights, world))
+        for world, graph in on_simulated_ranks(config, range(layout.cards), work)
+    ]
+
+    def sample_scores(batches):
+        runs = [each.run(graph, decoder_inputs(batches[world.dp_rank], layout.pp)) for world, graph, each in ranks]
+        shares = [world.loss_share(layout) for world, _, _ in ranks]
+        return sum(share * scores for share, scores in zip(shares, run_together(runs), strict=True) if share)
+
+    assert cloze.score(sample_scores) == expected
+
+
+# Each idiom, with the words that call for it.
+IDIOMS = {
+    "一心一意": "专注",
+    "三心二意": "分心",
+    "四面八方": "各地",
+    "五颜六色": "鲜艳",
+    "七上八下": "紧张",
+    "九牛一毛": "很少",
+    "十全十美": "完美",
+    "百发百中": "准确",
+    "千方百计": "办法",
+    "半途而废": "放弃",
+}
+PEOPLE = ["老师", "学生", "医生", "工人", "司机", "朋友", "记者", "农民"]
+TIMES = ["昨天", "今天", "去年", "早上", "晚上"]
+
+
+def write_chid(path, openings):
+    records, answers = [], {}
+    for opening in openings:
+        passages = []
+        for answer, cue in enumerate(IDIOMS.values()):
+            blank = f"#idiom{len(answers):06d}#"
+            answers[blank] = answer
+            passages.append(f"{opening}说，{cue}，真是{blank}。")
+        records.append(json.dumps({"content": passages, "candidates": list(IDIOMS)}, ensure_ascii=False))
+    path.write_text("\n".join(records), encoding="utf-8")
+    path.with_name(f"{path.stem}_answer.json").write_text(json.dumps(answers))
+
+
+@pytest.mark.prove
+def test_a_small_cpm_learns_chid_and_keeps_its_best_checkpoint(cli, samples, tmp_path, read_metrics):
+    openings = [time + person for time in TIMES for person in PEOPLE]
+    random.Random(0).shuffle(openings)
+    for name, part in (("train", openings[10:]), ("dev", openings[:4]), ("test", openings[4:10])):
+        write_chid(tmp_path / f"{name}.json", part)
+    recipe = tmp_path / "run.yaml"
+    recipe.write_text(
+        f"output_dir: {tmp_path}/run\n"
+        "model: {family: cpm, layers: 1, hidden: 64, heads: 4, positions: 128}\n"
+        f"tokenizer: {{path: {samples}/cpm/chinese_vocab.model}}\n"
+        f"data: {{train: {tmp_path}/train.json, eval: {tmp_path}/dev.json, seq_length: 112, packing: false}}\n"
+        "train: {steps: 200, global_batch: 8, eval_every: 25}\n"
+        "optimizer: {lr: 5e-3}\n"
+        "checkpoint: {keep: 1}\n"
+    )
+    trained = cli("train", "--config", recipe, "--json").json
+    dev = {line["step"]: line["eval_accuracy"] for line in read_metrics(tmp_path / "run") if "eval_accuracy" in line}
+    best = Path(trained["best_checkpoint"])
+    assert best.name == f"step_{max(dev, key=dev.get):06d}" and trained["best_accuracy"] == max(dev.values())
+    assert set(best.parent.iterdir()) == {best, Path(trained["checkpoint"])}
+    settings = [f"model.weights={best}", f"output_dir={tmp_path}/test", f"data.eval={tmp_path}/test.json"]
+    scores = cli("eval", "--config", recipe, *settings, "--json").json
+    print(f"dev accuracy {dev}; test accuracy {scores['accuracy']}")
+    assert scores["blanks"] == 60 and scores["accuracy"] > 0.6

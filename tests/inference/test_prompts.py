@@ -1,0 +1,126 @@
+"""Text in and out, with a scripted model and a tokenizer of bytes."""
+
+import io
+import json
+from dataclasses import replace
+
+import pytest
+
+from mindllm import data
+from mindllm.config import Config
+from mindllm.errors import UserError
+from mindllm.families import FAMILIES
+from mindllm.inference.generation import Generator
+from mindllm.inference.prompts import Prompter
+from mindllm.inference.references import References
+from mindllm.tokenizers import Tokenizer
+
+END = 256
+ARCH = replace(FAMILIES["gpt2"].smallest, vocab=257, positions=96)
+
+
+class Bytes(Tokenizer):
+    model_file, vocab_size, special_ids = "bytes", 257, {"</s>": END}
+
+    def __init__(self, files=None):
+        super().__init__({"bytes": b""})
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def decode(self, ids):
+        return bytes(id_ for id_ in ids if id_ != END).decode(errors="replace")
+
+    def token_id(self, spelling):
+        return self.special_ids.get(spelling)
+
+
+class Scripted(Generator):
+    """Answers every prompt with 你好!, and keeps the prompts as text."""
+
+    def __init__(self, config, rows=2):
+        super().__init__(None, rows, ARCH.positions, config.generation, 0)
+        self.prompts = []
+
+    def stream(self, prompts, stop_ids):
+        self.prompts += map(Bytes().decode, prompts)
+        return ((row, token) for token in [*"你好!".encode(), END] for row in range(len(prompts)))
+
+
+def setup(chat=False, **blocks):
+    config = Config(**{"generation": {"max_new_tokens": 16}} | blocks)
+    return config, Prompter(config, ARCH, Bytes(), chat=chat)
+
+
+def test_streamed_pieces_are_whole_characters_and_add_up_to_the_reply():
+    (config, prompter), pieces = setup(), []
+    outputs = prompter.outputs(Scripted(config), [[1]], pieces.append)
+    assert pieces == ["你", "好", "!", "\n"]
+    assert outputs == prompter.outputs(Scripted(config), [[1]])
+    assert outputs == [{"text": "你好!", "token_ids": [*"你好!".encode(), END]}]
+
+
+def test_a_conversation_remembers_what_fits(caplog):
+    config, prompter = setup(chat=True)
+    model = Scripted(config)
+    replies = list(prompter.converse(model, ["one", " ", "two", "x" * 80, "three"], None))
+    turn = "User:\n{}\nAssistant:\n".format
+    assert model.prompts == [turn("one"), turn("one") + "你好!" + turn("two"), turn("two") + "你好!" + turn("three")]
+    assert len(replies) == 3 and "98 tokens, and there is room for 80" in caplog.text
+
+
+@pytest.mark.parametrize(("chat", "text"), [(False, ""), (True, ""), (True, " \n")])
+def test_an_empty_prompt_is_refused(chat, text):
+    with pytest.raises(UserError, match="Prompt 2 is empty"):
+        setup(chat)[1].encode(text, "Prompt 2")
+
+
+def test_a_prompt_must_leave_room_for_its_reply():
+    prompter = setup()[1]
+    assert [prompter.context(length, "Prompt 1") for length in (1, 17, 80)] == [32, 64, 96]
+    with pytest.raises(UserError, match=r"Prompt 1 has 81 tokens; with 16 new ones.*96 positions leave room for 80"):
+        prompter.context(81, "Prompt 1")
+
+
+def test_stop_ids_add_to_the_end_token():
+    assert setup(generation={"stop_ids": [10]})[1].stop_ids == {10, END}
+    with pytest.raises(UserError, match="257 is outside"):
+        setup(generation={"stop_ids": [257]})
+
+
+def test_only_mp_may_split_generation():
+    with pytest.raises(UserError, match=r"parallel\.dp=1 parallel\.pp=1 parallel\.mp=4"):
+        setup(parallel={"dp": 2, "mp": 2})
+
+
+def references_of(tmp_path, records):
+    (tmp_path / "dev.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    config, prompter = setup(
+        True, output_dir=str(tmp_path), data={"eval": str(tmp_path / "dev.jsonl"), "seq_length": 128}
+    )
+    return References({"dev": next(iter(data.prepare(config, Bytes(), 257).eval.values()))}, prompter), Scripted(config)
+
+
+def test_each_last_reply_is_generated_once_from_what_precedes_it(tmp_path):
+    records = [{"instruction": "a", "output": "你好!"}, {"instruction": "b", "output": "再见"}]
+    records.append({"instruction": "d", "output": "你好", "history": [["c", "earlier"]]})
+    (references, model), out = references_of(tmp_path, records), io.BytesIO()
+    scores = references.score(model, out)["dev"]
+    lines = sorted(
+        (line["record"], line["preds"], line["tgts"]) for line in map(json.loads, out.getvalue().splitlines())
+    )
+    assert lines == [(1, "你好!", "你好!"), (2, "你好!", "再见"), (3, "你好!", "你好")]
+    assert "User:\nc\nAssistant:\nearlierUser:\nd\nAssistant:\n" in model.prompts
+    assert (scores["replies"], scores["rouge2"]) == (3, pytest.approx(200 / 3))
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"text": "no prompt"}, "dev has no prompts"),
+        ({"instruction": "x" * 70, "output": "y"}, "record 1: the prompt has 88"),
+    ],
+)
+def test_references_that_cannot_be_generated_are_refused(tmp_path, record, message):
+    with pytest.raises(UserError, match=message):
+        references_of(tmp_path, [record])
