@@ -32,6 +32,7 @@ def empty_parameter(
     if follows is not None:
         parameter.param_info = follows.param_info.clone()
         parameter.param_info.obj = parameter
+        follows.param_info.cloned_obj = [*getattr(follows.param_info, "cloned_obj", ()), parameter]
         parameter.name = name
     return parameter
 
@@ -59,12 +60,11 @@ def soc_name() -> str:
 def open_queue(
     name: str, source: Callable[[], Iterator[tuple[np.ndarray, ...]]], columns: dict[str, np.ndarray]
 ) -> Any:
-    """Makes the card's data queue, and starts sending `source` to it. `columns` gives names, shapes and types."""
+    """Makes the card's data queue, and a sender of `source` to it. `columns` gives names, shapes and types."""
     from mindspore.graph.api import _cell_graph_executor
 
     dataset = ms.dataset.GeneratorDataset(source, list(columns), shuffle=False, python_multiprocessing=False)
     sender = dataset.device_que(send_epoch_end=False, queue_name=name)
     types, shapes = [ms.Tensor(array).dtype for array in columns.values()], [array.shape for array in columns.values()]
     _cell_graph_executor.init_dataset(name, 1, 1, types, shapes, dataset.input_indexs, phase="dataset")
-    sender.send(1)
     return sender

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mindllm.config.schema import Config
+from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
 from mindllm.parallel.setup import join, set_mode
 from mindllm.parallel.world import World
@@ -63,9 +64,14 @@ def _compile(config: Config, arch: Architecture, evaluation: bool, out: Path | N
     from mindllm.training.engine import Engine
 
     engine = Engine(config, arch, world)
-    engine.compile()
-    step = compiled_graph(engine.cell)
+    engine.compile_step()
+    message = compiled_graph(engine.cell)
     if out:
-        (out / f"rank_{world.rank}.mindir").write_bytes(step.SerializeToString())
+        (out / f"rank_{world.rank}.mindir").write_bytes(message.SerializeToString())
+    step = from_mindir(message)
+    for value, name in step.parameters.items():
+        held, taken = engine.parameters[name].shape, step.types[value].shape
+        if held != taken:
+            raise RunError(f"rank {world.rank} would hold {name} as {held}, but its graph takes {taken}")
     forward = from_mindir(compiled_graph(engine.evaluator.cell)) if evaluation else None
-    return CompiledRank(world, from_mindir(step), forward)
+    return CompiledRank(world, step, forward)

@@ -54,9 +54,10 @@ class RankCost:
         verdict = f"{self.spare:.0%} to spare" if self.spare >= 0 else "DOES NOT FIT"
         if self.spare < HEADROOM:
             verdict += f"; keep {HEADROOM:.0%} free with recompute, sequence, shard_optimizer, or more mp or pp"
+        matmul, attention = ledger.matmul_flops / 1e12, ledger.attention_flops / 1e12
         return (
             f"Stage {self.stage} (rank {self.rank})\n"
-            f"  matmul   {ledger.matmul_flops / 1e12:.1f} TFLOP, and {ledger.attention_flops / 1e12:.1f} in flash attention\n"
+            f"  matmul   {matmul:.1f} TFLOP, and {attention:.1f} in flash attention\n"
             f"  sent     {ledger.sent_bytes.total() / 1e9:.2f} GB: {', '.join(sent) or 'nothing'}\n"
             f"  traffic  {ledger.traffic_bytes / 1e9:.1f} GB read and written by the other operators\n"
             f"  memory   {memory.peak / GIB:.1f} of {self.limit / GIB:g} GiB ({kinds}): {verdict}"

@@ -65,8 +65,9 @@ class Interpreter:
         """`inputs` are the graph's arguments, or the next entry of its data queue."""
         values = {name: self._constant(value) for name, value in graph.constants.items()}
         for name, own_name in graph.parameters.items():
-            shape, dtype = graph.types[name]
-            values[name] = self.parameters.setdefault(own_name, np.zeros(shape, _widened(dtype)))
+            if own_name not in self.parameters:
+                raise ReplayError(f"rank {self.rank} never sets {own_name}, which its graph uses")
+            values[name], shape = self.parameters[own_name], graph.types[name].shape
             if values[name].shape != shape:
                 raise ReplayError(f"rank {self.rank} holds {own_name} as {values[name].shape}; its graph takes {shape}")
         return self._call(graph, values, graph.main, inputs if graph.main.inputs else (), tuple(inputs))

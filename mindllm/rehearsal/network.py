@@ -9,7 +9,7 @@ import numpy as np
 
 from mindllm.rehearsal.interpreter import ReplayError, Request, Run, place
 
-_REDUCTIONS = {"sum": np.add, "max": np.maximum}
+_REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum}
 
 
 def run_together(runs: Sequence[Run]) -> list[Any]:

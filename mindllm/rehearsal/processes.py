@@ -64,7 +64,7 @@ def _work(index: int, task: Callable[[], object]) -> None:
     except Exception as error:
         traceback.print_tb(error.__traceback__, limit=-2)
         # MindSpore follows its message with pages of call stacks.
-        print(f"{type(error).__name__}:", *str(error).splitlines()[:_MESSAGE_LINES], sep="\n", file=sys.stderr)
+        sys.stderr.write("\n".join([f"{type(error).__name__}:", *str(error).splitlines()[:_MESSAGE_LINES]]))
         sys.exit(1)
     Path(f"{index}.part").write_bytes(pickle.dumps(result))
     Path(f"{index}.part").rename(f"{index}.result")

@@ -1,26 +1,25 @@
 """One rank's compiled step, with the host's side of it."""
 
 import logging
-import queue
+import uuid
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
-import numpy as np
 
-from mindllm._mindspore import open_queue
 from mindllm.config.schema import Config
-from mindllm.data import Rows, train_batches
+from mindllm.data import Rows
 from mindllm.data.batch import Batch
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import Piece, TensorSource
 from mindllm.inference.evaluation import Evaluator
 from mindllm.model.builder import Builder
-from mindllm.model.feed import Inputs, blank_inputs
+from mindllm.model.feed import blank_inputs
 from mindllm.model.parameters import assign, compile_graph, read
 from mindllm.parallel.world import World
+from mindllm.training.data_queue import DataQueue, Feed
 from mindllm.training.exchange import Controls, Exchange, StepResult, count_tokens
 from mindllm.training.step import QueuedStep, Step
 
@@ -29,32 +28,31 @@ __all__ = ["Controls", "Engine", "StepResult"]
 _log = logging.getLogger(__name__)
 
 
-class Feed(NamedTuple):
-    """One step's share of the data. A batch that is already in the card's queue has no inputs here."""
-
-    inputs: tuple[np.ndarray, ...]
-    tokens: int
-
-
 class Engine:
     def __init__(self, config: Config, arch: Architecture, world: World) -> None:
         self._config, self._world = config, world
         self._build = Builder.create(config, arch, world)
         self._exchange = Exchange(config, arch, world)
         self._blank = blank_inputs(config, config.accumulation)
-        self._sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
-        self._queue_name = f"mindllm_{world.rank}"
+        sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
+        self._queue = DataQueue(f"mindllm_{uuid.uuid4().hex}", self._blank) if sinks else None
         self._profiler: Any = None
         self.cell = Step(self._build, self._exchange, world)
-        if self._sinks:
-            self.cell = QueuedStep(self.cell, self._blank, self._queue_name)
+        if self._queue:
+            self.cell = QueuedStep(self.cell, self._blank, self._queue.name)
         self.cell.set_train()
         self.parameters = {parameter.name: parameter for parameter in self.cell.get_parameters()}
         for notice in self._build.kernels.notices:
             _log.info(notice)
 
     def compile(self) -> None:
-        compile_graph(self.cell, *(() if self._sinks else self._blank))
+        if self._queue:
+            self._queue.open()
+        self.compile_step()
+
+    def compile_step(self) -> None:
+        """The part of `compile` that needs no card."""
+        compile_graph(self.cell, *(() if self._queue else self._blank))
 
     def load(self, source: TensorSource) -> None:
         assign(self.parameters, self._exchange.state(source))
@@ -63,15 +61,10 @@ class Engine:
         """Copies of the state that this rank is to save."""
         return self._exchange.pieces(lambda name: read(self.parameters[name]))
 
-    def batches(self, rows: Rows, first_step: int) -> Iterator[Feed]:
-        """What `step` takes, for `first_step` (counted from 1) and all after it."""
-        batches = train_batches(rows, self._config, first_step=first_step - 1, dp_rank=self._world.dp_rank)
-        return self.feed(enumerate(batches, first_step))
-
     def feed(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[Feed]:
         """What `step` takes, from each step's number and batch. On a card, call it once."""
         feeds = (Feed(self._exchange.inputs(batch, step), count_tokens(batch)) for step, batch in batches)
-        return _through_queue(feeds, self._blank, self._queue_name) if self._sinks else feeds
+        return self._queue.carry(feeds) if self._queue else feeds
 
     def step(self, feed: Feed, controls: Controls) -> StepResult:
         first, last = self._config.ascend.profile_steps or (None, None)
@@ -90,29 +83,6 @@ class Engine:
 
     def evaluate(self, rows: Rows) -> float:
         return self.evaluator(rows)
-
-
-def _through_queue(feeds: Iterator[Feed], blank: Inputs, name: str) -> Iterator[Feed]:
-    """Sends the inputs ahead to the card, from a thread of MindSpore's, and keeps only their token counts here."""
-    counts: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
-
-    def source() -> Iterator[tuple[np.ndarray, ...]]:
-        try:
-            for feed in feeds:
-                counts.put(feed.tokens)
-                yield feed.inputs
-            counts.put(None)
-        except Exception as error:  # raised below, or the card would wait for its batch until it times out
-            counts.put(error)
-
-    sender = open_queue(name, source, blank._asdict())
-    try:
-        while (count := counts.get()) is not None:
-            if isinstance(count, Exception):
-                raise count
-            yield Feed((), count)
-    finally:
-        sender.stop_send()
 
 
 def _start_profiler(folder: Path, world: World) -> Any:

@@ -54,7 +54,7 @@ class Exchange:
         return shard.replicas if self._world.partitioned else self._world.size
 
     def state(self, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
-        """The values of this rank's weights, masters and moments, one at a time."""
+        """The values of this rank's weights, masters, moments and accumulators, one at a time."""
         trained = {shard.spec.name: shard for shard in self.trained}
         for name, values in working_weights(self._config, self._arch, self._world, source):
             yield name, values
@@ -63,6 +63,9 @@ class Exchange:
                     yield f"{MASTER}.{name}", values
                 for moment in (FIRST_MOMENT, SECOND_MOMENT):
                     yield f"{moment}.{name}", trained[name].read(source, moment)
+                if self._world.partitioned and self._config.accumulation > 1:
+                    gathered = 1 if self._config.parallel.shard_accumulators else trained[name].spec.optimizer_parts
+                    yield f"{ACCUMULATOR}.{name}", np.zeros((len(values) * gathered, *values.shape[1:]), np.float32)
 
     def pieces(self, read: Callable[[str], np.ndarray], *, replicas: bool = False) -> Iterator[Piece]:
         """This rank's part of the state. Without `replicas`, each piece comes from one rank only."""

@@ -34,11 +34,12 @@ class Step(Layer):
     def __init__(self, build: Builder, exchange: Exchange, world: World) -> None:
         super().__init__()
         weights = ParameterTuple(build.parameters[shard.spec.name] for shard in exchange.trained)
+        # Before the accumulators: MindSpore leaves uncut whatever follows a weight after its accumulator does.
+        self.optimizer = AdamW(build, weights)
         if world.partitioned:
             self.gradients = PartitionedGradients(build, exchange.trained)
         else:
             self.gradients = SummedGradients(build, weights, world.size)
-        self.optimizer = AdamW(build, weights)
         self.clip_norm = build.config.optimizer.clip_norm
         self.loss_scale, self.norm_limit = control("loss_scale"), control("norm_limit")
         self.news = control("news", (3,))

@@ -73,7 +73,7 @@ def test_sizes_that_are_not_powers_of_two():
 
 @pytest.mark.prove
 def test_four_stages_with_a_tied_table_and_frozen_layers():
-    assert_matches("model.family=gpt2 model.layers=5 parallel.pp=4 train.global_batch=10 train.freeze=[*.mlp.*]")
+    assert_matches("model.family=gpt2 model.layers=5 parallel.pp=4 train.global_batch=10 train.freeze=[layers.*.mlp.*]")
 
 
 @pytest.mark.prove

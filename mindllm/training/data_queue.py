@@ -1,0 +1,51 @@
+"""Dataset sink: batches travel to the card ahead of their steps."""
+
+import queue
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindllm._mindspore import open_queue
+from mindllm.model.feed import Inputs
+
+
+class Feed(NamedTuple):
+    """One step's share of the data. A batch that is already in the card's queue has no inputs here."""
+
+    inputs: tuple[np.ndarray, ...]
+    tokens: int
+
+
+class DataQueue:
+    """A thread of MindSpore's sends the inputs. Only their token counts stay on the host."""
+
+    def __init__(self, name: str, blank: Inputs) -> None:
+        self.name, self._blank = name, blank
+        self._feeds: Iterator[Feed] = iter(())
+        self._counts: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+        self._sender: Any = None
+
+    def open(self) -> None:
+        """The queue must exist before the graph that reads it is compiled for a card."""
+        self._sender = open_queue(self.name, lambda: self._source(), self._blank._asdict())  # MindSpore copies methods
+
+    def carry(self, feeds: Iterator[Feed]) -> Iterator[Feed]:
+        self._feeds = feeds
+        self._sender.send(1)
+        try:
+            while (count := self._counts.get()) is not None:
+                if isinstance(count, Exception):
+                    raise count
+                yield Feed((), count)
+        finally:
+            self._sender.stop_send()
+
+    def _source(self) -> Iterator[tuple[np.ndarray, ...]]:
+        try:
+            for feed in self._feeds:
+                self._counts.put(feed.tokens)
+                yield tuple(feed.inputs)
+            self._counts.put(None)
+        except Exception as error:  # raised by `carry`, or the card would wait for its batch until it timed out
+            self._counts.put(error)
