@@ -15,6 +15,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import loky
+import numpy as np
 import psutil
 from sentencepiece import SentencePieceProcessor
 
@@ -32,26 +33,31 @@ def documents(megabytes):
         yield text
 
 
-def bare_seconds(model, texts):
-    """SentencePiece's own threads, on text that is already in memory."""
-    engine, start = SentencePieceProcessor(str(model)), time.perf_counter()
+def clocks():
+    """Seconds on the wall, and on the cores for this process and its finished children."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
+def tokenize(model, texts):
+    """The clocks of SentencePiece's own threads, on text that is already in memory."""
+    engine, start = SentencePieceProcessor(str(model)), clocks()
     for at in range(0, len(texts), 1000):
         engine.encode(texts[at : at + 1000], num_threads=loky.cpu_count())
-    return time.perf_counter() - start
+    return clocks() - start
 
 
 def prepare(config):
-    """Seconds and peak resident bytes of the whole command, with its workers."""
+    """The clocks and peak resident bytes of the whole command, with its workers."""
     command = [sys.executable, "-m", "mindllm", "prepare", "--config", str(config)]
-    start, peak = time.perf_counter(), 0
+    start, peak = clocks(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            time.sleep(0.1)
+                process.wait(timeout=0.25)
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed")
-    return time.perf_counter() - start, peak
+    return clocks() - start, peak
 
 
 def main(folder, sizes):
@@ -67,11 +73,11 @@ def main(folder, sizes):
             f"tokenizer: {{path: {folder}/tokenizer.model}}\n"
             f"data: {{train: {corpus}, seq_length: 1024}}\n"
         )
-        bare = bare_seconds(folder / "tokenizer.model", texts)
-        seconds, peak = prepare(config)
-        print(
-            f"{megabytes} MB: {seconds:.1f} s, bare {bare:.1f} s, ratio {bare / seconds:.2f}, peak {peak / 1e6:.0f} MB"
-        )
+        bare = tokenize(folder / "tokenizer.model", texts)
+        ours, peak = prepare(config)
+        print(f"{megabytes} MB, peak memory {peak / 1e6:.0f} MB")
+        for clock, seconds, bare_seconds in zip(("wall", "CPU"), ours, bare, strict=True):
+            print(f"  {clock}: {seconds:.1f} s, bare {bare_seconds:.1f} s, speed ratio {bare_seconds / seconds:.2f}")
 
 
 if __name__ == "__main__":

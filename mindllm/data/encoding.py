@@ -1,6 +1,7 @@
 """Raw files to samples, on all cores."""
 
 import itertools
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ from mindllm.data.report import Report
 from mindllm.data.row import IGNORE, Origin, Sample
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 Part = Literal["all", "train", "held_out"]
 
@@ -51,7 +54,7 @@ def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Ca
     for source in sources:
         seen = 0
         for path, file in zip(source.files, files, strict=False):
-            records = []
+            records, before = [], seen
             for record in read_records(path, source.format, data.encoding, count_bytes):
                 seen += 1
                 held_out = math.floor(seen * data.held_out + 1e-9) > math.floor((seen - 1) * data.held_out + 1e-9)
@@ -60,6 +63,8 @@ def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Ca
                 if size >= CHUNK_BYTES or len(records) >= CHUNK_RECORDS:
                     yield Chunk(file, path, source.format, records)
                     records, size = [], 0
+            if seen == before:
+                logger.warning("%s holds no records.", path)
             yield Chunk(file, path, source.format, records)
 
 
@@ -127,6 +132,9 @@ class Encoder:
         replies = [i for i, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
         if not replies:
             report.drop("no reply", place)
+            return []
+        if not any(turn.text.strip() for turn in turns[: replies[-1]]):
+            report.drop("no prompt", place)
             return []
         if replies[-1] + 1 < len(turns):
             report.cut("turns after the last reply", place)

@@ -90,7 +90,7 @@ def _instruction(fields: Fields) -> list[Turn]:
         turns += [Turn("user", _text(pair[0], "history")), Turn("assistant", _text(pair[1], "history"))]
     prompt, reply = _required(fields, *_PROMPTS), _required(fields, *_REPLIES)
     parts = [_text(fields.get(name), name) for name in dict.fromkeys([prompt, "input", "context"])]
-    return [*turns, Turn("user", "\n".join(filter(None, parts))), Turn("assistant", _text(fields[reply], reply))]
+    return [*turns, Turn("user", "\n".join(filter(str.strip, parts))), Turn("assistant", _text(fields[reply], reply))]
 
 
 def _conversation(fields: Fields) -> list[Turn]:
@@ -168,7 +168,7 @@ def _list(value: Any, name: str) -> list[Any]:
 
 
 def _describe(value: Any) -> str:
-    return {dict: "an object", list: "a list", str: "text"}.get(type(value)) or repr(value)[:40]
+    return {"dict": "an object", "list": "a list", "str": "text"}.get(type(value).__name__) or repr(value)[:40]
 
 
 _READERS: dict[Format, Callable[[Fields], Example]] = {

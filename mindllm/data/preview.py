@@ -70,7 +70,8 @@ def _marked(tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str
         if token not in (None, target):
             marks.append((token, False))
     spellings = {id_: spelling for spelling, id_ in tokenizer.special_ids.items()}
-    text, before = "", []
+    text = ""
+    before: list[int] = []
     for (trained, special), run in itertools.groupby(marks, lambda mark: (mark[1], mark[0] in spellings)):
         ids = [id_ for id_, _ in run]
         part = "".join(spellings[id_] for id_ in ids) if special else _decode_after(before, ids, tokenizer)

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -28,6 +28,7 @@ _BYTE_ORDER_MARKS = {
 }
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_NESTING} levels"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_ABOVE_HEADER = re.compile(r"(sep=.)?[\s,;]*")  # an empty row, or the hint that Excel reads
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -46,7 +47,7 @@ class Record(NamedTuple):
 
 def read_records(
     path: Path, format_: Format, encoding: str, advance: Callable[[int], None] = lambda n: None
-) -> Iterator[Record]:
+) -> Generator[Record, None, None]:
     """The records of a file. `advance` is told how many more of its bytes have been read."""
     try:
         with path.open("rb") as file:
@@ -225,7 +226,7 @@ class _JsonValues:
 
 def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    above, header = next(((n, line) for n, line in enumerate(lines) if line.strip(" \t\n,;")), (0, ""))
+    above, header = next(((n, line) for n, line in enumerate(lines) if not _ABOVE_HEADER.fullmatch(line)), (0, ""))
     delimiter = max("\t,;|" if suffix(path) == ".tsv" else ",\t;|", key=header.count)
     reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
     line = above + 1

@@ -77,7 +77,7 @@ class JoinedRows(Rows):
         self._first_files = np.cumsum([0, *(len(part.files) for part in parts[:-1])]).tolist()
 
     def __getitem__(self, index: int) -> Row:
-        part = self._first_rows.searchsorted(index, "right") - 1
+        part = int(self._first_rows.searchsorted(index, "right")) - 1
         row = self.parts[part][index - self._first_rows[part]]
         return row._replace(origins=[o._replace(file=o.file + self._first_files[part]) for o in row.origins])
 

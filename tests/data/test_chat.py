@@ -79,11 +79,11 @@ def test_pais_raw_example(tmp_path, pad, pad_id):
 def test_what_is_dropped_or_cut_is_counted(tmp_path):
     long_prompt = sharegpt("5 " * 40, "6")
     fits_exactly, long_reply = sharegpt("5", "6 " * 29), sharegpt("5", "6 " * 30)
-    records = [long_prompt, fits_exactly, long_reply, sharegpt("5", " "), sharegpt("5", "6", "7")]
+    records = [long_prompt, fits_exactly, long_reply, sharegpt("5", " "), sharegpt("5", "6", "7"), sharegpt("", "6")]
     file = write_lines(tmp_path / "a.jsonl", records)
     config = configure(tmp_path, file, seq_length=32, chat_format="baichuan2")
     rows = prepare(config).train
-    assert rows.report.reasons == {"the prompt alone fills data.seq_length": 1, "no reply": 1}
+    assert rows.report.reasons == {"the prompt alone fills data.seq_length": 1, "no reply": 1, "no prompt": 1}
     assert rows.report.cuts == {"longer than data.seq_length": 1, "turns after the last reply": 1}
     assert f"cut 1: longer than data.seq_length (first: {file}, line 3)" in rows.report.summary()
     assert [rows[0].labels[-1], rows[1].labels[-1]] == [2, 6]

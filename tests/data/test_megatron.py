@@ -141,7 +141,7 @@ from mindformers.dataset.blended_datasets.indexed_dataset import IndexedDatasetB
 for name, sequences in np.load("wanted.npz").items():
     builder = IndexedDatasetBuilder(f"{name}.bin", dtype=np.dtype(name).type)
     for number, ids in enumerate(np.split(sequences, np.flatnonzero(sequences == 2)[:-1] + 1)):
-        builder.add_item(ids)
+        builder.add_item(ids.astype(name))
         if number % 3 != 1:
             builder.end_document()
     builder.finalize(f"{name}.idx")

@@ -50,6 +50,12 @@ def test_files_folders_and_globs_are_read_in_natural_order(tmp_path):
         ] == expected
 
 
+def test_an_empty_file_among_others_is_reported(tmp_path, corpus, caplog):
+    (tmp_path / "empty.jsonl").touch()
+    assert prepare(configure(tmp_path, tmp_path / "*.jsonl")).report.tokens == 30
+    assert "empty.jsonl holds no records" in caplog.text
+
+
 def test_a_missing_source_is_a_note_to_check_and_an_error_to_prepare(tmp_path):
     config = configure(tmp_path, tmp_path / "later.jsonl")
     assert data.check_data(config) == [f"{tmp_path}/later.jsonl does not exist yet"]

@@ -51,6 +51,7 @@ FILES = [
     ("indented.json", "\n".join(json.dumps(pair, indent=1) for pair in PAIRS), EXPECTED),
     ("a.csv", table(","), EXPECTED),
     ("semicolons.CSV", table(";"), EXPECTED),
+    ("excel.csv", "sep=;\n;\n" + table(";"), EXPECTED),
     ("a.tsv", table("\t"), EXPECTED),
     ("a.txt", "第一行\n\n  second\n", ["第一行", "  second"]),
 ]
