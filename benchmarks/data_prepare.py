@@ -1,8 +1,9 @@
 """The speed and peak memory of preparing text, beside the bare tokenizer on the same cores.
 
-python benchmarks/data_prepare.py [MEGABYTES ...]
+python benchmarks/data_prepare.py [--paragraphs N] [MEGABYTES ...]
 """
 
+import argparse
 import json
 import os
 import random
@@ -24,11 +25,11 @@ from mindllm.tokenizers import train_tokenizer
 PARAGRAPHS = [part for text in topics.values() for part in text.split("\n\n") if part.strip()]
 
 
-def documents(megabytes):
-    """Documents of 1 to 30 random paragraphs of Python's documentation."""
+def documents(megabytes, paragraphs=30):
+    """Documents of one or more random paragraphs of Python's documentation."""
     choose, size = random.Random(0), 0
     while size < megabytes * 1e6:
-        text = "\n\n".join(choose.choices(PARAGRAPHS, k=choose.randint(1, 30)))
+        text = "\n\n".join(choose.choices(PARAGRAPHS, k=choose.randint(1, paragraphs)))
         size += len(text.encode())
         yield text
 
@@ -60,11 +61,15 @@ def prepare(config):
     return clocks() - start, peak
 
 
-def main(folder, sizes):
+def main(folder, sizes, paragraphs):
     train_tokenizer(topics.values(), 4000).save(folder)
     print(f"{loky.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     for megabytes in sizes:
-        texts, corpus, config = list(documents(megabytes)), folder / f"{megabytes}.jsonl", folder / "run.yaml"
+        texts, corpus, config = (
+            list(documents(megabytes, paragraphs)),
+            folder / f"{megabytes}.jsonl",
+            folder / "run.yaml",
+        )
         with corpus.open("w") as file:
             file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
         config.write_text(
@@ -81,5 +86,9 @@ def main(folder, sizes):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("megabytes", type=int, nargs="*", default=[20, 200])
+    parser.add_argument("--paragraphs", type=int, default=30, help="the most in one document")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), [int(size) for size in sys.argv[1:]] or [20, 200])
+        main(Path(scratch), arguments.megabytes, arguments.paragraphs)

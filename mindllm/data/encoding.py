@@ -2,13 +2,11 @@
 
 import itertools
 import logging
-import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +19,7 @@ from mindllm.data.packing import pieces
 from mindllm.data.records import BadRecord, Record, read_records
 from mindllm.data.report import Report
 from mindllm.data.row import IGNORE, Origin, Sample
+from mindllm.data.workers import map_on_cores
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer
 
@@ -30,8 +29,7 @@ Part = Literal["all", "train", "held_out"]
 
 CHUNK_BYTES = 1 << 18
 CHUNK_RECORDS = 2048
-PARALLEL_BYTES = 1 << 21  # Less than this is done before a worker would have started.
-_IDLE_SECONDS = 60  # after which the workers of a killed process end themselves
+WORKER_BYTES = 1 << 20  # Less than this is done before another worker would have started.
 
 
 class Chunk(NamedTuple):
@@ -57,8 +55,7 @@ def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Ca
             records, before = [], seen
             for record in read_records(path, source.format, data.encoding, count_bytes):
                 seen += 1
-                held_out = math.floor(seen * data.held_out + 1e-9) > math.floor((seen - 1) * data.held_out + 1e-9)
-                if part == "all" or held_out == (part == "held_out"):
+                if part == "all" or _is_held_out(seen, data.held_out) == (part == "held_out"):
                     records.append(record)
                 if size >= CHUNK_BYTES or len(records) >= CHUNK_RECORDS:
                     yield Chunk(file, path, source.format, records)
@@ -66,6 +63,11 @@ def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Ca
             if seen == before:
                 logger.warning("%s holds no records.", path)
             yield Chunk(file, path, source.format, records)
+
+
+def _is_held_out(number: int, fraction: float) -> bool:
+    """Whether this record brings the held-out share to another whole record, rounding error aside."""
+    return int(number * fraction + 1e-9) > int((number - 1) * fraction + 1e-9)
 
 
 @contextmanager
@@ -162,36 +164,6 @@ class Encoder:
 
 def encode(work: Iterable[Chunk], encoder: Encoder, report: Report, *, size: int) -> Iterator[Sample]:
     """The samples of `size` bytes' worth of chunks, in order. What is dropped or cut is added to `report`."""
-    for samples, losses in map(encoder, work) if size < PARALLEL_BYTES else _in_workers(encoder, work):
+    for samples, losses in map_on_cores(encoder, work, most_workers=size // WORKER_BYTES):
         report.add(losses)
         yield from samples
-
-
-def _in_workers(encoder: Encoder, work: Iterable[Chunk]) -> Iterator[tuple[list[Sample], Report]]:
-    # loky starts fresh interpreters: a fork would inherit MindSpore's threads, and a spawn would rerun the script.
-    import loky
-
-    workers = loky.cpu_count()
-    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(encoder,), timeout=_IDLE_SECONDS)
-    pending: deque[Any] = deque()
-    try:
-        for chunk in work:
-            pending.append(pool.submit(_encode_in_worker, chunk))
-            if len(pending) > 4 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(kill_workers=bool(pending))
-
-
-_worker_encoder: Encoder
-
-
-def _start_worker(encoder: Encoder) -> None:
-    global _worker_encoder
-    _worker_encoder = encoder
-
-
-def _encode_in_worker(chunk: Chunk) -> tuple[list[Sample], Report]:
-    return _worker_encoder(chunk)

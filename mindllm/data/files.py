@@ -19,7 +19,9 @@ _KIND_OF_FORMAT: dict[Format, Kind] = {"mindrecord": "mindrecord", "megatron": "
 
 
 class MissingSource(UserError):
-    """Nothing is at the path of a source."""
+    def __init__(self, path: str) -> None:
+        super().__init__(f"No data is at {path}. Check the path; a relative one starts at {Path.cwd()}.")
+        self.path = path
 
 
 class Located(NamedTuple):
@@ -44,7 +46,7 @@ def locate(source: Source, data: DataConfig) -> Located:
         named = [Path(f"{path}{ending}") for ending in (".idx", ".bin") if Path(f"{path}{ending}").is_file()]
         named = named or _expand(str(path), format_)
     if not named:
-        raise MissingSource(f"No data is at {source.path}. Check the path; a relative one starts at {Path.cwd()}.")
+        raise MissingSource(source.path)
 
     kinds = {_kind(file, format_): file for file in named}
     if len(kinds) > 1:

@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 import sqlite3
-import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -24,7 +22,6 @@ class Header(NamedTuple):
     columns: dict[str, str]  # their types, by name
     rows: int
     first_lengths: dict[str, int]  # of the first record's leading integer array
-    shards: list[str]  # the files that were written together
 
 
 def read_header(path: Path) -> Header:
@@ -51,7 +48,7 @@ def read_header(path: Path) -> Header:
                 # An integer array is compressed behind its length; several arrays each have their size first.
                 file.seek(pages[first[0]] + first[1] + 8 + (8 if len(blobs) > 1 else 0))
                 lengths[blobs[0]] = int.from_bytes(file.read(4), "big")
-            return Header(columns, rows, lengths, header["shard_addresses"])
+            return Header(columns, rows, lengths)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -107,7 +104,7 @@ def write(folder: Path, types: dict[str, str], records: Iterable[dict[str, np.nd
             writer.write_raw_data(group)
         writer.commit()
         for file in (path, Path(f"{path}.db")):  # MindSpore makes them private, whatever the umask.
-            file.chmod(stat.S_IMODE(os.stat(folder).st_mode) & 0o666)
+            file.chmod(folder.stat().st_mode & 0o666)
 
 
 def _groups(records: Iterable[dict[str, np.ndarray]]) -> Iterator[list[dict[str, np.ndarray]]]:

@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import re
+import resource
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,10 +43,8 @@ class PreparedData:
         return self.train.report if self.train else Report.total(rows.report for rows in self.eval.values())
 
     def summary(self) -> str:
-        named = ({"train": self.train} if self.train else {}) | {
-            f"eval {name}": rows for name, rows in self.eval.items()
-        }
-        return "\n".join(f"{name}: {rows.report.summary()}" for name, rows in named.items())
+        named = {"train": self.train} | {f"eval {name}": rows for name, rows in self.eval.items()}
+        return "\n".join(f"{name}: {rows.report.summary()}" for name, rows in named.items() if rows)
 
     def as_json(self) -> dict[str, Any]:
         return self.report.as_json() | {"eval": {name: rows.report.as_json() for name, rows in self.eval.items()}}
@@ -88,7 +88,9 @@ class _Preparer:
             elif located.kind == "prepared":
                 parts.append(self._open(located.files[0]))
             else:
-                parts += [self._in_place(file, located, part) for file in located.files]
+                _allow_open_files()
+                parts.append(join([self._in_place(file, located, part) for file in located.files]))
+                _require_targets(parts[-1].report, _name(source.path, part))
         return join([self._raw(raw, part), *parts] if raw else parts)
 
     def _raw(self, sources: Sequence[Source], part: Part) -> Rows:
@@ -104,7 +106,7 @@ class _Preparer:
         except MissingSource as error:
             if not (folder / MANIFEST).is_file():
                 raise
-            logger.warning("%s Using the rows prepared earlier, in %s.", str(error).partition(" Check")[0], folder)
+            logger.warning("%s is gone, so the rows prepared earlier in %s are used.", error.path, folder)
             return self._open(folder)
         files = [file for source in located for file in source.files]
         state = stamp(files + [answers for file in files if (answers := chid.answers_file(file))])
@@ -117,10 +119,11 @@ class _Preparer:
                 encoder = Encoder(self.tokenizer, data, self.vocab)
                 samples = encode(chunks(located, part, data, advance), encoder, report, size=size)
                 written = prepared.write_rows(partial, map(tally.add, pack(samples, data)))
-            tallied = tally.save(partial, name)
+            _require_targets(report, name)
             logger.info("The rows of %s are in %s.", name, folder)
-            origin = {"settings": settings, "stamp": state, "files": list(map(str, files))}
-            return origin | written | tallied
+            return (
+                {"settings": settings, "stamp": state, "files": list(map(str, files))} | written | tally.save(partial)
+            )
 
         prepared.make_once(folder, lambda manifest: manifest["stamp"] == state, make)
         return self._open(folder)
@@ -157,7 +160,7 @@ class _Preparer:
                 for index in range(len(rows)):
                     self._check_ids(tally.add(rows[index]), names)
                     advance()
-            return {"settings": settings, "stamp": state} | tally.save(partial, name)
+            return {"settings": settings, "stamp": state} | tally.save(partial)
 
         manifest = prepared.make_once(folder, lambda manifest: manifest["stamp"] == state, make)
         return prepared.open_tallied(folder, manifest, rows.__getitem__, names, self.tokenizer.pad_id)
@@ -184,9 +187,8 @@ class _Preparer:
     def _folder(self, path: str, part: Part, settings: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
         """A folder named after everything that decides its rows, except the contents of the files."""
         keys = {"seq_length", "eod_mask_loss"} | (set() if part == "all" else {"held_out", "split"})
-        settings = (
-            settings | self.data.model_dump(include=keys) | {"part": part, "tokenizer": self.tokenizer.fingerprint}
-        )
+        settings = settings | self.data.model_dump(include=keys)
+        settings |= {"part": part, "tokenizer": self.tokenizer.fingerprint}
         digest = hashlib.sha256(json.dumps([prepared.VERSION, settings], sort_keys=True).encode()).hexdigest()
         stem = re.sub(r"[^\w-]", "", Path(path).name.partition(".")[0])[:40] or "files"
         return self.root / f"{stem}-{part}-{digest[:10]}", settings
@@ -200,6 +202,18 @@ class _Preparer:
                     f"{files[origin.file]}, record {origin.record}: token id {values[outside[0]]} is outside the "
                     f"model's vocabulary of {self.vocab}. Use the tokenizer and model that the data was made for."
                 )
+
+
+def _require_targets(report: Report, name: str) -> None:
+    if not report.targets:
+        raise UserError("\n  ".join([f"There is nothing to learn from in {name}.", *report.losses()]))
+
+
+def _allow_open_files() -> None:
+    """Files that are read in place stay open, and a corpus can have more shards than the usual soft limit of 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _name(paths: str, part: Part) -> str:

@@ -63,8 +63,8 @@ def make_once(folder: Path, is_current: Callable[[Manifest], bool], make: Callab
             (folder / MANIFEST).unlink(missing_ok=True)
             storage.remove(folder)
             partial.rename(folder)
-        except OSError as error:
-            raise RunError(f"Cannot write {folder}: {error.strerror or error}.") from error
+        except (OSError, RuntimeError) as error:  # MindSpore reports a full disk as the latter.
+            raise RunError(f"Cannot make {folder}: {error}") from error
         finally:
             storage.remove(partial)
     return manifest
@@ -108,9 +108,7 @@ class Tally:
             self._digest.update(np.ascontiguousarray(values, "<i4").data)
         return row
 
-    def save(self, folder: Path, name: str) -> Manifest:
-        if not self.report.targets:
-            raise UserError("\n  ".join([f"{name} has nothing to learn from.", *self.report.losses()]))
+    def save(self, folder: Path) -> Manifest:
         np.save(folder / _COUNTS, np.frombuffer(self._counts, np.int32).reshape(-1, 2))
         return {"fingerprint": self._digest.hexdigest()[:16], "report": self.report.as_json()}
 

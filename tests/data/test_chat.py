@@ -89,7 +89,7 @@ def test_what_is_dropped_or_cut_is_counted(tmp_path):
     assert [rows[0].labels[-1], rows[1].labels[-1]] == [2, 6]
 
     write_lines(file, [long_prompt])
-    with pytest.raises(UserError, match=r"nothing to learn from\.\n  dropped 1: the prompt alone"):
+    with pytest.raises(UserError, match=r"nothing to learn from in .*a\.jsonl\.\n  dropped 1: the prompt alone"):
         prepare(config)
 
 

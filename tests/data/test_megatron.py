@@ -57,6 +57,13 @@ def test_a_split_divides_the_documents(tmp_path):
     assert prepared.report.cuts == {"the last tokens do not fill data.seq_length": 1}
 
 
+def test_a_shard_too_small_for_a_row_does_not_stop_the_others(tmp_path):
+    for number, ids in enumerate([[5, 2], [6, 7, 8, 2], [5, 2], [9, 10, 11, 2]]):
+        write_megatron(tmp_path / f"shard{number}", [ids])
+    batch = whole_batch(configure(tmp_path, tmp_path / "shard*", seq_length=3))
+    assert batch.input_ids.tolist() == [[6, 7, 8], [9, 10, 11]]
+
+
 def test_pais_packed_row(tmp_path):
     prefix = write_megatron(tmp_path / "sft", [SFT_ROW])
     batch = whole_batch(configure(tmp_path, prefix, seq_length=10))

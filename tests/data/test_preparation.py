@@ -157,7 +157,8 @@ def test_a_full_disk_leaves_the_earlier_rows(tmp_path, corpus, monkeypatch):
 def test_workers_give_the_same_rows_and_errors_as_one_process(tmp_path, prose, monkeypatch):
     tokenizer = train_tokenizer([topics["class"]], 400)
     alone = prepare(configure(tmp_path / "alone", prose, seq_length=64), tokenizer).train
-    monkeypatch.setattr(encoding, "PARALLEL_BYTES", 0)
+    monkeypatch.setattr("loky.cpu_count", lambda: 2)
+    monkeypatch.setattr(encoding, "WORKER_BYTES", 1)
     monkeypatch.setattr(encoding, "CHUNK_RECORDS", 7)
     monkeypatch.setattr(encoding.Encoder, "__call__", None)  # Only a fresh process can still encode.
     config = configure(tmp_path, prose, seq_length=64)
