@@ -83,7 +83,8 @@ def _train(config: Config, arch: Architecture, world: parallel.World, keep_state
     forced = step(Controls(STEPS, 1e-3, 2.0**20, STEPS - 1))
     kept = all(np.array_equal(a.values, b.values) for a, b in zip(forced.pieces, steps[-1].pieces, strict=True))
     steps.append(step(trial_controls(config, STEPS)))
-    return RankTrial(steps, forced.result.overflow and kept, world.peak_memory(), world.chip and world.chip.name)
+    chip = world.chip.name if world.chip else None
+    return RankTrial(steps, forced.result.overflow and kept, world.peak_memory(), chip)
 
 
 def _overflowing(batch: Batch) -> Batch:

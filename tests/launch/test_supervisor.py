@@ -14,7 +14,7 @@ from mindllm.launch import Cluster, WorkerFailed, run_workers
 PROLOGUE = """
 import os, pathlib, signal, subprocess, sys, time
 folder, rank = pathlib.Path(sys.argv[1]), os.environ["RANK_ID"]
-signal.signal(signal.SIGTERM, lambda *_: ((folder / f"saved-{rank}").touch(), os._exit(0)))
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(int(rank)), (folder / f"saved-{rank}").touch(), os._exit(143)))
 (folder / f"{os.getpid()}.pid").touch()
 if os.environ["MS_ROLE"] == "MS_SCHED":
     time.sleep(300)
@@ -61,8 +61,9 @@ def test_the_first_failure_is_shown_and_nothing_is_left_behind(tmp_path, free_po
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_launcher_reaches_every_worker(tmp_path, free_port, number):
     launcher = (
-        "import pathlib, sys; from mindllm.launch import Cluster, run_workers\n"
-        f"run_workers(Cluster.resolve(2, master_port={free_port}), sys.argv[1:], pathlib.Path(sys.argv[-1]))"
+        "import pathlib, sys, mindllm; from mindllm.launch import Cluster, run_workers\n"
+        f"try: run_workers(Cluster.resolve(2, master_port={free_port}), sys.argv[1:], pathlib.Path(sys.argv[-1]))\n"
+        "except mindllm.RunError as error: sys.exit(error.exit_code)"
     )
     command = [
         sys.executable,
@@ -75,5 +76,5 @@ def test_a_signal_to_the_launcher_reaches_every_worker(tmp_path, free_port, numb
         wait_until((tmp_path / "up").exists)
         process.send_signal(number)
     wait_until(lambda: not survivors(tmp_path))
-    expected = (0, 2) if number == signal.SIGTERM else (-number, 0)
+    expected = (143, 2) if number == signal.SIGTERM else (-number, 0)
     assert (process.returncode, len(list(tmp_path.glob("saved-*")))) == expected
