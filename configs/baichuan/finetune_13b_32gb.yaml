@@ -4,7 +4,7 @@ chip: 910A
 data:
   seq_length: 512
 train:
-  global_batch: 32
+  global_batch: 16
   micro_batch: 4
   precision: fp16
-parallel: {dp: 4, mp: 4, recompute: full}
+parallel: {dp: 2, shard_optimizer: true, recompute: full}

@@ -7,4 +7,4 @@ train:
   global_batch: 16
   micro_batch: 4
   precision: fp16
-parallel: {dp: 2, mp: 4, recompute: full}
+parallel: {dp: 1, mp: 8, shard_optimizer: false, recompute: selective}

@@ -80,6 +80,7 @@ class Attention(Layer):
         super().__init__()
         self.split = (build.rows, build.length, -1, build.arch.head_size)
         self.merged = (build.tokens, -1)
+        self.reshape = build.op(ops.Reshape())
         self.query = Linear(build, f"{name}.query", "hidden", "heads")
         self.key = Linear(build, f"{name}.key", "hidden", "kv_heads")
         self.value = Linear(build, f"{name}.value", "hidden", "kv_heads")
@@ -87,15 +88,15 @@ class Attention(Layer):
         if build.kernels.flash_attention:
             self.attend = FlashAttention(build)
         else:
-            self.attend = PlainAttention(build.cheap(), name)
+            self.attend = PlainAttention(build.recomputed("selective"), name)
         if build.cache_length:
             self.attend = Cached(build, name, self.attend)
         self.output = Linear(build, f"{name}.output", "heads", "hidden")
 
     def construct(self, x: Tensor, angles: Angles, masks: Masks, keys: Tensor) -> Tensor:
-        q = ops.reshape(self.query(x), self.split)
-        k = ops.reshape(self.key(x), self.split)
-        v = ops.reshape(self.value(x), self.split)
+        q = self.reshape(self.query(x), self.split)
+        k = self.reshape(self.key(x), self.split)
+        v = self.reshape(self.value(x), self.split)
         if angles is not None:
             q, k = self.rotate_query(q, *angles), self.rotate_key(k, *angles)
-        return self.output(ops.reshape(self.attend(q, k, v, masks, keys), self.merged))
+        return self.output(self.reshape(self.attend(q, k, v, masks, keys), self.merged))

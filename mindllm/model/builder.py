@@ -67,15 +67,19 @@ class Builder:
     def parts(self, axis: str) -> int:
         return parts(axis, self.parallel)
 
-    def cheap(self) -> "Builder":
-        """For layers that are cheap to compute and dear to keep, which selective recomputation runs again.
+    def recomputed(self, under: str) -> "Builder":
+        """For layers that run again in the backward pass if `parallel.recompute` is `under`.
 
-        It marks their operators one by one: with whole cells marked, compile time grows exponentially with depth.
+        Their operators are marked one by one. With `Cell.recompute`, compiling 40 layers can take over 14 GB.
         """
-        return replace(self, recomputes=self.parallel.recompute == "selective")
+        return replace(self, recomputes=self.recomputes or self.parallel.recompute == under)
 
     def op(self, operator: Primitive, signature: str | None = None) -> Primitive:
         """A cast or a reshape needs no signature: it follows its neighbours."""
         if signature and self.parallel.cards > 1:
             shard(operator, signature, self.parallel)
-        return operator.recompute() if self.recomputes else operator
+        if self.recomputes:
+            operator.recompute()
+            if self.parallel.recompute == "full":  # and so are the collectives that the partitioner puts after it
+                operator.add_prim_attr("recompute_comm_op", True)
+        return operator

@@ -21,19 +21,20 @@ MakeLoss = Callable[[Builder], Loss]
 class Block(Layer):
     def __init__(self, build: Builder, name: str) -> None:
         super().__init__()
+        self.add_mlp = build.op(ops.Add(), "stream hidden, stream hidden")  # the block's output is always kept
+        build = build.recomputed("full")
         self.attention_norm = norm(build, f"{name}.attention_norm")
         self.attention = Attention(build, f"{name}.attention")
         self.attention_dropout = stream_dropout(build, f"{name}.attention.output")
         self.mlp_norm = norm(build, f"{name}.mlp_norm")
         self.mlp = FeedForward(build, f"{name}.mlp")
         self.mlp_dropout = stream_dropout(build, f"{name}.mlp.down")
-        self.add = build.op(ops.Add(), "stream hidden, stream hidden")
-        if build.parallel.recompute == "full":
-            self.recompute()
+        self.add_attention = build.op(ops.Add(), "stream hidden, stream hidden")
 
     def construct(self, x: Tensor, angles: Angles, masks: Masks, keys: Tensor) -> Tensor:
-        x = self.add(x, self.attention_dropout(self.attention(self.attention_norm(x), angles, masks, keys), keys))
-        return self.add(x, self.mlp_dropout(self.mlp(self.mlp_norm(x)), keys))
+        attended = self.attention(self.attention_norm(x), angles, masks, keys)
+        x = self.add_attention(x, self.attention_dropout(attended, keys))
+        return self.add_mlp(x, self.mlp_dropout(self.mlp(self.mlp_norm(x)), keys))
 
 
 class Stage(Layer):

@@ -41,7 +41,7 @@ class FeedForward(Layer):
     def __init__(self, build: Builder, name: str) -> None:
         super().__init__()
         self.up = Linear(build, f"{name}.up", "hidden", "mlp")
-        self.activation = (GELU if build.arch.activation == "gelu" else SwiGLU)(build.cheap())
+        self.activation = (GELU if build.arch.activation == "gelu" else SwiGLU)(build.recomputed("selective"))
         self.down = Linear(build, f"{name}.down", "mlp", "hidden")
 
     def construct(self, x: Tensor) -> Tensor:

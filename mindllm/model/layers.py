@@ -89,7 +89,7 @@ class RMSNorm(Layer):
 
 
 def norm(build: Builder, name: str) -> Layer:
-    return (LayerNorm if build.arch.norm == "layer" else RMSNorm)(build.cheap(), name)
+    return (LayerNorm if build.arch.norm == "layer" else RMSNorm)(build.recomputed("selective"), name)
 
 
 class Dropout(Layer):
