@@ -106,6 +106,8 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: b
     references = References(held_out, _prompter(job, model, chat=True)) if generate else None
     runner, sources, files = _runner(job, model), {}, {"weights": str(model.folder)}
     for name, rows in held_out.items():
+        for loss in rows.report.losses():
+            console.write(f"{name}: {loss}")
         with console.phase(f"Evaluating {name}"):
             sources[name] = runner.score(rows, model.tokenizer) | {"tokens": rows.targets}
     if references:

@@ -12,6 +12,7 @@ from mindllm import checkpoint, console, data, parallel, planning
 from mindllm.config import Config, dump_config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.loading import Origins, load_with_origins, with_overrides
+from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
 from mindllm.families.architecture import Architecture
@@ -84,7 +85,10 @@ class Job:
         return Model(arch, weights or checkpoint.InitialWeights(arch, self.config.seed), tokenizer, folder)
 
     def open_newest(self) -> Model:
-        return self.open(self.newest_weights())
+        """For inference. A normalised head is folded in, or each generated token would normalise it again."""
+        weights = self.newest_weights()
+        model, folded = self.open(weights), checkpoint.adapt(weights, ModelConfig(head="plain"))
+        return replace(model, architecture=replace(model.architecture, head=folded.architecture.head), weights=folded)
 
     def newest_weights(self) -> checkpoint.Weights:
         """The newest checkpoint of the run if there is one, else `model.weights`."""

@@ -12,6 +12,6 @@ def typed_lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             show("> ")
-        if not (line := sys.stdin.readline()):
+        if not (line := sys.stdin.buffer.readline()):
             return
-        yield line.rstrip("\r\n")
+        yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")

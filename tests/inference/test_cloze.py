@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 
 from mindllm import parallel
 from mindllm._mindspore import compiled_graph
+from mindllm.checkpoint import Saver, history
 from mindllm.config import Config
 from mindllm.data import Report
 from mindllm.data.row import IGNORE, Origin, Row
@@ -21,8 +23,10 @@ from mindllm.model.feed import decoder_inputs
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
 from mindllm.rehearsal.network import run_together
+from mindllm.training.loop import RunState
 from tests.checkpoint.test_references import logits_of
-from tests.checkpoint.toys import open_toy
+from tests.checkpoint.toys import RandomState, open_toy, rank_pieces
+from tests.inference.test_prompts import Bytes
 from tests.inference.toys import loaded_interpreter
 
 TOKENIZER = SimpleNamespace(encode=lambda text: [14 + int(text[-1])])  # options on both halves of the vocabulary
@@ -100,6 +104,17 @@ def test_a_rehearsed_layout_gives_the_same_scores(zero_shot, layout):
         return sum(share * scores for share, scores in zip(shares, run_together(runs), strict=True) if share)
 
     assert cloze.score(sample_scores) == expected
+
+
+def test_the_first_step_of_the_highest_accuracy_is_the_best_and_is_never_pruned(tmp_path):
+    config = Config(output_dir=str(tmp_path), checkpoint={"keep": 1})
+    state, weights = RunState.at(None, config), RandomState(open_toy("gpt2").architecture)
+    saver = Saver(config, weights.architecture, Bytes())
+    for step, accuracy in enumerate([0.2, 0.5, 0.5, None, 0.4], 1):
+        state = replace(state, step=step).scored(accuracy)
+        saver.save(step, rank_pieces(weights), asdict(state))
+    saver.wait()
+    assert list(history.complete_folders(tmp_path)) == [2, 5]
 
 
 # Each idiom, with the words that call for it.

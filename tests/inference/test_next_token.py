@@ -31,6 +31,11 @@ def test_generation_under_mp_gives_one_devices_logits_and_tokens(name, precision
     config = Config(parallel={"mp": 2, "sequence": True}, train={"precision": precision})
     ranks = on_simulated_ranks(config, range(2), partial(compile_generation, config, weights.architecture))
     interpreters = [loaded_interpreter(config, weights, world) for world, _ in ranks]
+    graph = ranks[0][1][1]
+    caches = {name: graph.types[value].shape for value, name in graph.parameters.items() if "cached" in name}
+    assert set(caches.values()) == {(ROWS * 48, weights.architecture.kv_heads // 2, weights.architecture.head_size)}
+    for interpreter in interpreters:  # what a slot holds before it is written must not matter
+        interpreter.parameters |= {name: np.full(shape, 99, np.float32) for name, shape in caches.items()}
     parallel.start(Config(device="cpu"))
 
     def replayed(tokens):
@@ -43,4 +48,3 @@ def test_generation_under_mp_gives_one_devices_logits_and_tokens(name, precision
     prompts = [list(range(36)), [5, 6, 7], [9] * 7]
     replies = generator_on(replayed, 48, top_k=5).replies(prompts, ())
     assert replies == generator_on(graphs_of(name), 48, top_k=5).replies(prompts, ())
-    assert interpreters[0].parameters["layers.0.attention.cached_keys"].shape[1] == weights.architecture.kv_heads // 2

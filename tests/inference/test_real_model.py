@@ -10,8 +10,6 @@ import pytest
 import mindllm
 from tests.inference.toys import run_transformers
 
-pytestmark = pytest.mark.ci
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "Why is the sky blue?",
@@ -36,13 +34,14 @@ def recipe(tmp_path):
     return tmp_path / "run.yaml"
 
 
-@pytest.mark.parametrize("batch", [5, 1])
+@pytest.mark.parametrize("batch", [pytest.param(5, marks=pytest.mark.ci), pytest.param(1, marks=pytest.mark.prove)])
 def test_greedy_chat_replies(cli, recipe, transformers, batch):
     flags = ["--chat", "--max-new-tokens", 32, "--json", "--prompt", *PROMPTS]
     outputs = cli("predict", f"generation.batch={batch}", "--config", recipe, *flags).json["outputs"]
     assert [output["token_ids"] for output in outputs] == transformers("replies", prompts=PROMPTS, max_new_tokens=32)
 
 
+@pytest.mark.ci
 def test_perplexity(cli, recipe, transformers):
     settings = [f"data.eval={recipe.parent}/held_out.jsonl", "data.seq_length=256", "train.micro_batch=1"]
     ours = cli("eval", "--config", recipe, *settings, "--json").json
@@ -52,6 +51,7 @@ def test_perplexity(cli, recipe, transformers):
     assert ours["perplexity"] == pytest.approx(math.exp(theirs["loss"]), rel=1e-3)
 
 
+@pytest.mark.prove
 def test_twenty_steps_of_full_fine_tuning(cli, recipe, transformers, read_metrics):
     settings = [f"data.train={recipe.parent}/train.jsonl", "data.seq_length=32", "data.packing=false"]
     settings += ["train.steps=20", "train.global_batch=2", "optimizer.lr=5e-5", "optimizer.weight_decay=0.1"]

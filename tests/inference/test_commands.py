@@ -1,0 +1,47 @@
+"""A model that has learned three replies by heart, through the commands."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import mindllm
+
+REPLIES = {"Where is it?": "在北京的东边。", "Who wrote it?": "Nobody knows who did.", "Thanks": "不客气"}
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("by_heart")
+    records = [{"instruction": prompt, "output": reply} for prompt, reply in REPLIES.items()]
+    records.append({"instruction": "Thanks", "output": "Glad to help.", "history": [list(REPLIES.items())[1]]})
+    (folder / "talk.json").write_text(json.dumps(records))
+    (folder / "run.yaml").write_text(
+        f"output_dir: {folder}/run\ndevice: cpu\n"
+        "model: {family: qwen2, layers: 1, hidden: 64, heads: 4, kv_heads: 2, positions: 256}\n"
+        "tokenizer: {train_vocab: 310}\n"
+        f"data: {{train: {folder}/talk.json, eval: {folder}/talk.json, seq_length: 128, packing: false}}\n"
+        "train: {steps: 120, global_batch: 4}\noptimizer: {lr: 5e-3}\ngeneration: {batch: 3}\n"
+    )
+    mindllm.train(folder / "run.yaml")
+    return folder / "run.yaml"
+
+
+def test_eval_generates_against_the_references(recipe):
+    scores = mindllm.evaluate(recipe, generate=True)
+    lines = [json.loads(line) for line in Path(scores["predictions"]).read_text(encoding="utf-8").splitlines()]
+    assert [(line["preds"], line["tgts"]) for line in lines] == [(x, x) for x in [*REPLIES.values(), "Glad to help."]]
+    assert (scores["rougeL"], scores["bleu"], scores["replies"]) == pytest.approx((100, 100, 4))
+    assert "BLEU 100.00 on 4 replies" in str(scores)
+
+
+def test_chat_streams_each_reply_and_remembers_the_conversation(cli, recipe):
+    done = cli("chat", "--config", recipe, "--json", input="Who wrote it?\r\n\nThanks")
+    assert [output["text"] for output in done.json["outputs"]] == ["Nobody knows who did.", "Glad to help."]
+    assert "Nobody knows who did.\nGlad to help.\n" in done.stderr
+
+
+@pytest.mark.parametrize(("prompt", "message"), [("", "Prompt 2 is empty"), ("北 " * 300, "leave room for 192")])
+def test_a_bad_prompt_is_refused_before_mindspore_starts(cli, recipe, prompt, message):
+    done = cli("predict", "--config", recipe, "--prompt", "Thanks", prompt, code=2)
+    assert message in done.stderr and "MindSpore" not in done.stderr
