@@ -45,7 +45,11 @@ class Builder:
     def for_inference(self) -> "Builder":
         """The same parameters with no dropout, extra loss or recomputation."""
         arch = replace(self.arch, dropout=0.0, z_loss=0.0)
-        return replace(self, arch=arch, parallel=self.parallel.model_copy(update={"recompute": "none"}))
+        return replace(
+            self,
+            arch=arch,
+            parallel=self.parallel.model_copy(update={"recompute": "none", "shard_accumulators": False}),
+        )
 
     @property
     def dtype(self) -> ms.Type:
@@ -68,10 +72,7 @@ class Builder:
         return parts(axis, self.parallel)
 
     def recomputed(self, under: str) -> "Builder":
-        """For layers that run again in the backward pass if `parallel.recompute` is `under`.
-
-        Their operators are marked one by one. With `Cell.recompute`, compiling 40 layers can take over 14 GB.
-        """
+        """For layers that run again in the backward pass if `parallel.recompute` is `under`."""
         return replace(self, recomputes=self.recomputes or self.parallel.recompute == under)
 
     def op(self, operator: Primitive, signature: str | None = None) -> Primitive:

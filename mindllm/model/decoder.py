@@ -94,9 +94,20 @@ class SharedDecoder(Decoder):
         super().__init__(build, loss)
 
 
+class SharedLoss(Loss):
+    @ms.lazy_inline
+    def __init__(self, build: Builder) -> None:
+        super().__init__(build)
+
+
 def over_micro_batches(build: Builder, count: int, loss: MakeLoss = Loss) -> nn.Cell:
     """A partitioned decoder that takes `count` micro-batches at once, and gives the sum of their losses."""
     if count == 1:
         return Decoder(build, loss)
-    wrapper = ms.parallel.nn.Pipeline if build.parallel.pp > 1 else ms.parallel.nn.GradAccumulation
-    return wrapper(SharedDecoder(build, loss), count)
+    if build.parallel.pp > 1:
+        return ms.parallel.nn.Pipeline(SharedDecoder(build, loss), count)
+    if build.parallel.shard_accumulators:
+        # Sharded accumulators need some shared cell. But from each weight inside one, the partitioner walks every
+        # path to that cell's end, which for a whole decoder takes time and memory exponential in its depth.
+        return ms.parallel.nn.GradAccumulation(Decoder(build, SharedLoss), count)
+    return ms.parallel.nn.GradAccumulation(SharedDecoder(build, loss), count)

@@ -11,6 +11,7 @@ from mindllm.families.placement import is_frozen, parameter_specs
 from mindllm.planning.chips import CHIPS
 
 Mistake = tuple[str, str]  # the key to change, and what is wrong
+_SHARDED_PIPELINE_LAYERS = 4  # the time grows exponentially; see `over_micro_batches`
 
 
 def check_layout(config: Config, arch: Architecture) -> list[Mistake]:
@@ -62,6 +63,9 @@ def _stages(config: Config, arch: Architecture) -> Iterator[Mistake]:
         yield "parallel.stage_layers", f"give {parallel.pp} counts, one a stage, that add up to {arch.layers} layers"
     if parallel.shard_accumulators and not parallel.shard_optimizer:
         yield "parallel.shard_accumulators", "it needs parallel.shard_optimizer: true"
+    elif parallel.shard_accumulators and parallel.pp > 1 and arch.layers > _SHARDED_PIPELINE_LAYERS:
+        cause = f"under a pipeline, MindSpore never finishes compiling it for over {_SHARDED_PIPELINE_LAYERS} layers"
+        yield "parallel.shard_accumulators", f"{cause}; set it to false, or set parallel.pp to 1"
 
 
 def _batch(config: Config) -> Iterator[Mistake]:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 
 from mindllm import console
 from mindllm.checkpoint import InitialWeights
 from mindllm.config.schema import Config
+from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
+from mindllm.families.tensors import parameter_count
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import choose_kernels
 from mindllm.rehearsal.cluster import Cluster
@@ -28,6 +31,8 @@ from mindllm.rehearsal.reference import (
 )
 from mindllm.rehearsal.shrink import describe, shrink
 from mindllm.training.exchange import ACCUMULATOR
+
+_BYTES_A_PARAMETER = 48  # for each replica and the reference: state, gradients and the copies that are compared
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ def rehearse(config: Config, arch: Architecture, *, as_is: bool = False) -> Rehe
     if not as_is:
         config, arch, shrunk = shrink(config, arch)
         notes += shrunk
+    _check_size(config, arch)
     config = for_comparison(config)
     with console.phase(f"Compiling {config.parallel.cards} rank(s) for Ascend"):
         compiled = compile_ranks(config, arch, range(config.parallel.cards), evaluation=True)
@@ -74,6 +80,16 @@ def rehearse(config: Config, arch: Architecture, *, as_is: bool = False) -> Rehe
         reference = one_device(config, arch)
     with console.phase("Replaying"):
         return replay(config, arch, compiled, reference, notes)
+
+
+def _check_size(config: Config, arch: Architecture) -> None:
+    needed = _BYTES_A_PARAMETER * parameter_count(arch) * (config.parallel.dp + 1)
+    memory = psutil.virtual_memory().total
+    if needed > memory:
+        raise UserError(
+            f"replaying this model as it is would take about {needed / 2**30:.0f} GiB, and this machine has "
+            f"{memory / 2**30:.0f}. Leave out --as-is, and use `mindllm compile` for the full size"
+        )
 
 
 def replay(

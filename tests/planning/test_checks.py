@@ -19,6 +19,11 @@ from tests.jobs import toy
         ("train.micro_batch=3", "train.micro_batch", "choose 1, 2, 4 or 8"),
         ("parallel.dp=3 parallel.mp=2 train.global_batch=6", "parallel", "1, 2, 4 or a multiple of 8"),
         ("parallel.shard_accumulators=true", "parallel.shard_accumulators", "shard_optimizer"),
+        (
+            "parallel.pp=2 parallel.shard_optimizer=true parallel.shard_accumulators=true model.layers=5",
+            "parallel.shard_accumulators",
+            "set parallel.pp to 1",
+        ),
         ("chip=910A train.precision=bf16", "train.precision", "choose fp16 or fp32"),
         ("chip=H100", "chip", "910B2"),
         ("model.family=cpm data.seq_length=2048", "data.seq_length", "1024 learned positions"),

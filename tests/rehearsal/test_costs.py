@@ -91,6 +91,16 @@ def test_recomputation_saves_memory_and_a_dense_mask_is_counted(tmp_path):
     assert none - transient("data.packing=false") == pytest.approx(2 * 8192**2, rel=0.05)
 
 
+@pytest.mark.ci
+def test_sharded_accumulators_compile_for_a_deep_model(cli, tiny_recipe, tmp_path):
+    """It would never end if the partitioner were given the decoder as one shared cell."""
+    layout = ["parallel.dp=2", "parallel.shard_optimizer=true", "parallel.shard_accumulators=true", "model.layers=14"]
+    memory = cli("compile", "--config", tiny_recipe, "--out", tmp_path, "--json", *layout).json["ranks"][0][
+        "memory_bytes"
+    ]
+    assert memory["accumulators"] == memory["weights"]
+
+
 @pytest.mark.prove
 @pytest.mark.parametrize("recipe", RECIPES, ids=[f"{path.parent.name}-{path.stem}" for path in RECIPES])
 def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe):

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from mindllm.errors import UserError
 from mindllm.planning import check_layout
 from mindllm.rehearsal import rehearse
 from tests.jobs import toy
@@ -81,6 +82,11 @@ def test_alibi_in_its_compressed_form_for_long_causal_rows():
     long_rows = "data.seq_length=4096 data.packing=false data.mask=segments train.global_batch=1 train.micro_batch=1"
     report = assert_matches(MODELS["alibi"], long_rows, "train.precision=bf16 parallel.mp=2", as_is=False)
     assert "of 1040 tokens" in report.summary()
+
+
+def test_a_model_too_large_to_replay_is_refused_at_once():
+    with pytest.raises(UserError, match="Leave out --as-is"):
+        rehearse(*toy("model.layers=1000 model.hidden=8192"), as_is=True)
 
 
 def test_the_matrix_has_every_pair_that_is_possible():
