@@ -221,7 +221,7 @@ def launch_training(
     job = Job.load(config, overrides)
     job.require_workers(workers or job.config.parallel.cards)
     job.check_trainable()
-    parallel.check_request(job.config, job.config.parallel.cards)
+    parallel.prepare_environment(job.config, job.config.parallel.cards)  # before preparing data imports MindSpore
     cluster = launch.Cluster.resolve(job.config.parallel.cards, nodes, node_rank, master_addr, master_port, rank_table)
     from mindllm.training import resume
 

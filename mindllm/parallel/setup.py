@@ -22,9 +22,9 @@ def uses_ascend(config: Config) -> bool:
     return config.device == "ascend" or (config.device == "auto" and any(_DEVICE_FILES.glob("davinci[0-9]*")))
 
 
-def prepare_environment(config: Config) -> None:
+def prepare_environment(config: Config, workers: int | None = None) -> None:
     """Sets what must be set before MindSpore is imported. The `ascend` block wins, then the user's environment."""
-    check_request(config, _workers())
+    _check_request(config, workers or _workers())
     if not uses_ascend(config):
         return
     os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "7200")  # ranks finish a long compile at different times
@@ -81,7 +81,7 @@ def _workers() -> int:
     return int(os.environ.get("MS_WORKER_NUM", 1))
 
 
-def check_request(config: Config, size: int) -> None:
+def _check_request(config: Config, size: int) -> None:
     """Refuses what this machine and `size` workers cannot run."""
     parallel, on_ascend = config.parallel, uses_ascend(config)
     if not on_ascend and parallel.mp * parallel.pp > 1:

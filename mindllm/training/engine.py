@@ -10,7 +10,6 @@ from typing import Any
 import mindspore as ms
 
 from mindllm.config.schema import Config
-from mindllm.data import Rows
 from mindllm.data.batch import Batch
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import Piece, TensorSource
@@ -80,9 +79,6 @@ class Engine:
     @cached_property
     def evaluator(self) -> Evaluator:
         return Evaluator(self._build, self._world)
-
-    def evaluate(self, rows: Rows) -> float:
-        return self.evaluator(rows)
 
 
 def _start_profiler(folder: Path, world: World) -> Any:

@@ -127,3 +127,11 @@ def test_fp16_keeps_fp32_masters_and_unscales(fp16):
     low, high = (fp16.restart().step(1, scale=scale) for scale in (64.0, 1024.0))
     assert low.result.grad_norm == pytest.approx(high.result.grad_norm, rel=1e-2)
     assert all(np.any(weight != weight.astype(np.float16)) for weight in tensors(high.pieces, WEIGHTS).values())
+
+
+@pytest.mark.ci
+def test_the_profiler_writes_a_trace_of_its_steps(cli, tiny_recipe, tmp_path):
+    cli("train", "--config", tiny_recipe, f"output_dir={tmp_path}", "ascend.profile_steps=[2,3]")
+    assert any(
+        "MatMul" in path.read_text(errors="ignore") for path in (tmp_path / "profile").rglob("*") if path.is_file()
+    )
