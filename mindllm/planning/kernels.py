@@ -44,6 +44,7 @@ def choose_kernels(config: Config, arch: Architecture, chip: Chip | None) -> Ker
         limits["rope"] = {
             "a head size below 896": arch.head_size < 896,
             "under 1,000 rows a micro-batch and heads a card": max(config.micro_batch, heads) < 1000,
+            "fewer rows a micro-batch than tokens a row": config.micro_batch < max(config.data.seq_length, 2),
         }
     if arch.activation == "swiglu":
         limits["swiglu"] = {}

@@ -156,6 +156,7 @@ _LIMITS: dict[str, Callable[..., dict[str, bool]]] = {
     "FlashAttentionScore": _flash_limits,
     "RmsNorm": lambda x, gain, _: {"a gain as long as the last axis": gain.shape == x.shape[-1:]},
     "RotaryPositionEmbedding": _rope_limits,
+    "RotaryPositionEmbeddingGrad": lambda dy, cos, *_: {"fewer rows than tokens": cos.shape[0] < max(dy.shape[1], 2)},
     "Swiglu": lambda x, axis: {"an axis of even length": x.shape[axis] % 2 == 0},
 }
 
