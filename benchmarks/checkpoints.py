@@ -75,7 +75,6 @@ def speed(folder):
         storage.remove(theirs)
         os.sync()
         saved, unsynced, synced = seconds(save), seconds(save_plain), seconds(sync_plain)
-        load(), load_plain()  # untimed: on a virtual machine, whoever first touches fresh memory pays for it
         warm = seconds(load), seconds(load_plain)
         evict(ours)
         evict(theirs)
