@@ -19,7 +19,8 @@ from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import TensorSource
 from mindllm.tokenizers import Tokenizer
 from mindllm.training import resume
-from mindllm.training.engine import Controls, Engine, Feed, StepResult
+from mindllm.training.data_queue import Feed
+from mindllm.training.engine import Controls, Engine, StepResult
 from mindllm.training.loss_scale import LossScale, stuck_message
 from mindllm.training.metrics import MetricsLog, Record, status_line
 from mindllm.training.output_folder import OutputFolder
