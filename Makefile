@@ -40,8 +40,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 		{ echo "mindllm needs Python 3.10, 3.11 or 3.12. Install one, or name it: make PYTHON=/path/to/python"; exit 1; }
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
 		{ echo "Python's venv module is missing. On Debian or Ubuntu: apt install python3-venv"; exit 1; }
-	@command -v cc >/dev/null || \
-		{ echo "A rehearsal needs a C compiler. On Debian or Ubuntu: apt install gcc"; exit 1; }
+	@command -v g++ >/dev/null && command -v nm >/dev/null || \
+		{ echo "A rehearsal needs g++ and nm. On Debian or Ubuntu: apt install g++ binutils"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
