@@ -12,7 +12,7 @@ data:
   mask: segments
 train:
   epochs: 2
-  global_batch: 32
+  global_batch: 8
   micro_batch: 1
   precision: bf16
   eval_every: 500
@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 2e-6
   weight_decay: 1e-4
-parallel: {dp: 4, mp: 2, shard_optimizer: true, shard_accumulators: true, recompute: selective}
+parallel: {dp: 2, mp: 4, sequence: true, shard_optimizer: true}
 checkpoint: {every: 500}
