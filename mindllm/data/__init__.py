@@ -1,7 +1,6 @@
 """Files of text and tokens in, batches out."""
 
 from mindllm.data.batch import Batch
-from mindllm.data.chat import encode_prompt
 from mindllm.data.checks import check_data
 from mindllm.data.collation import collate
 from mindllm.data.loader import eval_batches, train_batches, train_dataset
@@ -20,7 +19,6 @@ __all__ = [
     "Rows",
     "check_data",
     "collate",
-    "encode_prompt",
     "eval_batches",
     "open_tokenizer",
     "prepare",

@@ -85,11 +85,3 @@ def chat_format(data: DataConfig, tokenizer: Tokenizer) -> ChatFormat:
         markers = {role: tokenizer.encode(f"{role.title()}:\n") for role in ("system", "user", "assistant")}
         return MarkedChat(tokenizer, markers, tokenizer.encode("\n"), closes=True)
     return MarkedChat(tokenizer, {}, [], closes=True)
-
-
-def encode_prompt(data: DataConfig, tokenizer: Tokenizer, text: str, *, chat: bool) -> tuple[list[int], frozenset[int]]:
-    """The ids of a prompt, as training would lay it out, and the ids at which generation stops."""
-    if not chat:
-        return tokenizer.encode(text), frozenset({tokenizer.end_id})
-    format_ = chat_format(data, tokenizer)
-    return format_.prompt([Turn("user", text)]), format_.stop_ids

@@ -50,8 +50,7 @@ def test_baichuans_worked_example(tmp_path):
     assert batch.input_ids.tolist() == [[195, 10, 11, 196, 20, 21, 195, 12, 196, 22, 2, 0]]
     assert batch.labels.tolist() == [[X, X, X, 20, 21, 2, X, X, 22, 2, X, X]]
     assert (batch.loss_weights > 0).tolist() == [[0, 0, 0, 1, 1, 1, 0, 0, 1, 1, 0, 0]]
-    assert data.encode_prompt(config.data, Numbers(), "10 11", chat=True) == ([195, 10, 11, 196], {2})
-    assert data.encode_prompt(config.data, Numbers(), "10 11", chat=False) == ([10, 11], {2})
+    assert chat_format(config.data, Numbers()).prompt([Turn("user", "10 11")]) == [195, 10, 11, 196]
     shown = data.show(prepare(config).train, config, Numbers(), count=1).summary()
     assert f"--- {file}, record 1\n 195 10 11 196⟦ 20 21</s>⟧ 195 12 196⟦ 22</s>⟧" in shown
 

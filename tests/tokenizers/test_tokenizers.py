@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from mindllm.config.data import DataConfig
-from mindllm.data import encode_prompt
+from mindllm.data.chat import chat_format
+from mindllm.data.examples import Turn
 from mindllm.errors import UserError
 from mindllm.tokenizers import has_tokenizer, load_tokenizer, train_tokenizer, training
 
@@ -94,7 +95,7 @@ def test_baichuans_markers_cannot_be_spelled_and_choose_its_chat_format(tmp_path
     assert 195 in SentencePieceProcessor(str(path)).encode("a<reserved_192>")
     tokenizer = load_tokenizer(path, "baichuan2")
     assert 195 not in tokenizer.encode("a<reserved_192>")
-    assert encode_prompt(DataConfig(), tokenizer, "a", chat=True)[0] == [195, *tokenizer.encode("a"), 196]
+    assert chat_format(DataConfig(), tokenizer).prompt([Turn("user", "a")]) == [195, *tokenizer.encode("a"), 196]
 
 
 def test_cpms_scheme_segments_words_and_keeps_white_space(tmp_path):
