@@ -81,6 +81,6 @@ class Builder:
             shard(operator, signature, self.parallel)
         if self.recomputes:
             operator.recompute()
-            if self.parallel.recompute == "full":  # and so are the collectives that the partitioner puts after it
+            if self.parallel.recompute == "full":  # so that the gathered stream is not kept either
                 operator.add_prim_attr("recompute_comm_op", True)
         return operator

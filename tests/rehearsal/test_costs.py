@@ -29,7 +29,7 @@ def bytes_sent(config, arch, stage):
     def ring(size):
         return (size - 1) / size
 
-    again = (3 if parallel.sequence else 2) if parallel.recompute == "full" else 0
+    again = 2 if parallel.sequence and parallel.recompute == "full" else 0
     ends = 2 * (first + last) if parallel.sequence else 4 * first
     over_mp = micro_batches * ring(parallel.mp) * stream * ((8 + again) * layers + ends)
     over_pp = micro_batches * stream / (parallel.mp if parallel.sequence else 1) * (2 - first - last)

@@ -61,6 +61,12 @@ def test_every_pair_of_options(job):
 
 
 @pytest.mark.prove
+@pytest.mark.parametrize("family", ["llama model.kv_heads=2", "qwen2 model.kv_heads=2", "bloom"])
+def test_the_other_families_on_eight_cards(family):
+    assert_matches(f"model.family={family}", EIGHT_CARDS, "train.precision=bf16")
+
+
+@pytest.mark.prove
 def test_bf16_with_every_fused_kernel_and_everything_on():
     assert not assert_matches(MODELS["rope"], EVERYTHING).notes
 

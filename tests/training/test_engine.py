@@ -87,6 +87,15 @@ def test_the_update_is_adamw_on_clipped_gradients(bias_correction):
             np.testing.assert_allclose(actual, weights[name], atol=1e-6, err_msg=name)
 
 
+def test_a_micro_batch_with_no_target_adds_nothing():
+    run = Run("train.global_batch=4")
+    batch = run.batch(1)
+    batch.labels[2:], batch.loss_weights[2:] = -100, 0
+    twice = type(batch)(*(np.concatenate([column[:2]] * 2) for column in batch))
+    expected = run.step(1, twice._replace(loss_weights=twice.loss_weights / 2))
+    assert Comparison(run.config.optimizer).differences([run.restart().step(1, batch)], expected) == []
+
+
 @pytest.fixture(scope="module")
 def fp16():
     return Run("train.precision=fp16 model.dropout=0.1")
