@@ -79,6 +79,8 @@ class Loss(Layer):
         self.zero = Tensor(np.array(0, np.int32))
         self.log = build.op(ops.Log(), "tokens 1")
         self.add, self.sub, self.mul = (build.op(op(), "tokens 1, tokens 1") for op in (ops.Add, ops.Sub, ops.Mul))
+        # Not `mul(x, x)`: MindSpore moves an all-reduce across the sum of that product's gradients, and gets it wrong.
+        self.square = build.op(ops.Square(), "tokens 1")
         self.scale = build.op(ops.Mul(), "tokens 1, ")
         self.total = build.op(ops.ReduceSum(), "tokens 1")
 
@@ -92,5 +94,5 @@ class Loss(Layer):
         targets = self.at_least(labels, self.zero)  # a token with no target has weight 0
         losses = self.sub(self.log(self.sum(self.exp(shifted), 1)), self.pick(shifted, 1, targets))
         if self.z_loss:
-            losses = self.add(losses, self.scale(self.mul(largest, largest), self.z_loss))
+            losses = self.add(losses, self.scale(self.square(largest), self.z_loss))
         return losses

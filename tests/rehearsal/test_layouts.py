@@ -28,8 +28,8 @@ def assert_matches(*settings, as_is=True):
     return report
 
 
-def test_a_padded_vocabulary_and_alibi_split_over_mp():
-    assert_matches(MODELS["alibi"], "parallel.mp=2 model.z_loss=0.01 model.layers=1")
+def test_a_padded_vocabulary_alibi_and_max_z_loss_split_over_mp():
+    assert_matches(MODELS["alibi"], "parallel.mp=2 model.z_loss=0.01 model.layers=1 train.global_batch=2")
 
 
 @pytest.mark.ci
