@@ -98,6 +98,6 @@ def compile_report(config: Config, arch: Architecture, out: Path) -> CostReport:
 
 def rank_cost(config: Config, stage: int, compiled: CompiledRank) -> RankCost:
     check_graph(compiled, compiled.step)
-    calls = unroll(compiled.step)
+    calls = unroll(compiled.step, config.accumulation)
     limit = round((config.ascend.max_memory_gb or find_chip(config.chip).pool_gb) * GIB)
     return RankCost(compiled.world.rank, stage, count(calls, config.parallel), peak_memory(calls), limit)

@@ -58,6 +58,9 @@ class Graph:
 def from_mindir(model: Any) -> Graph:
     graph = Graph()
     primitives = {p.name: (p.op_type, {a.name: _value(a) for a in p.attribute}) for p in model.primitives}
+    for _, attributes in primitives.values():
+        if "members" in attributes:
+            attributes["group_rank_ids"] = attributes["members"]
     for parameter in model.graph.parameter:
         graph.parameters[parameter.name] = parameter.name.split(":", 1)[1]
         graph.types[parameter.name] = _tensor_type(parameter)

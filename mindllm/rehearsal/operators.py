@@ -151,6 +151,7 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "LayerNormGrad": _layer_norm_grad,
     "Less": np.less,
     "LessEqual": np.less_equal,
+    "LessScalar": np.less,
     "Log": np.log,
     "LogicalAnd": np.logical_and,
     "LogicalOr": np.logical_or,

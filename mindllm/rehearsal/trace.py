@@ -1,5 +1,7 @@
 """A graph unrolled into the operators that one step runs, with the tensors that each reads and writes."""
 
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +48,10 @@ class _Value:
         return self.after.union(*(item.waits_for() for item in items))
 
 
-def unroll(graph: Graph) -> list[Call]:
+def unroll(graph: Graph, micro_batches: int) -> list[Call]:
     """The calls of a step that does not overflow, in the graph's own order."""
-    tracer = _Tracer(graph)
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 4 * micro_batches))  # a graph loops by recursion
+    tracer = _Tracer(graph, micro_batches)
     tracer.call(graph.main, [_allocate(graph.types[name]) for name in graph.main.inputs], frozenset())
     return tracer.calls
 
@@ -60,8 +63,9 @@ def _allocate(kind: Any, after: frozenset[int] = frozenset(), parameter: str | N
 
 
 class _Tracer:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, micro_batches: int) -> None:
+        self._graph, self._micro_batches = graph, micro_batches
+        self._visits: Counter[str] = Counter()
         self.calls: list[Call] = []
         self._outer = {
             name: _Value([value]) if isinstance(value, Function) else _allocate(graph.types[name], parameter="constant")
@@ -86,7 +90,10 @@ class _Tracer:
             case "Partial":
                 return _Value([*first.content, *operands[1:]], first.after)
             case "Switch":
-                return _Value(operands[1].content, first.after)
+                # The update's branch is reached once, and taken. One card's loop ends after its micro-batches.
+                self._visits[node.name] += 1
+                taken = operands[1 if self._visits[node.name] <= self._micro_batches else 2]
+                return _Value(taken.content, first.after)
             case "MakeTuple":
                 return _Value(tuple(operands))
             case "TupleGetItem":

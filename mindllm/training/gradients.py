@@ -41,7 +41,8 @@ class PartitionedGradients(Layer):
                 group = "tied_{}_{}".format(*shard.twins)
                 ms.communication.create_group(group, shard.twins)
                 self.tied = names.index(shard.spec.name)
-                self.join_twins = ops.AllReduce(group=group).add_prim_attr("group_rank_ids", shard.twins)
+                # For the replay: the partitioner lists the ranks rightly only for groups of its own making.
+                self.join_twins = ops.AllReduce(group=group).add_prim_attr("members", shard.twins)
         self.reduced_apart = build.parallel.shard_optimizer and build.parallel.dp > 1
         self.copy, self.assign, self.zeros_like = Muls(), ops.Assign(), ZerosLike()
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
@@ -111,4 +112,4 @@ def _line(index: Tensor, column: Tensor) -> Tensor:
 
 
 def _zeros(weight: Tensor) -> Tensor:
-    return ops.zeros_like(ops.cast(weight, ms.float32))
+    return ZerosLike()(weight, ms.float32)

@@ -81,6 +81,13 @@ def test_no_redistribution_has_crept_in(tmp_path, settings):
 
 
 @pytest.mark.ci
+def test_every_turn_of_one_cards_loop_is_counted(tmp_path):
+    _, _, report = report_on(tmp_path, "model.layers=1")
+    assert report["ranks"][0]["matmul_flops"] == 6 * 8 * 256 * (4 * 512 * 512 + 3 * 512 * 1024 + 512 * 61)
+    assert (tmp_path / "rank_0.mindir").stat().st_size < 2e6  # no zeros the size of the gradients
+
+
+@pytest.mark.ci
 def test_recomputation_saves_memory_and_a_dense_mask_is_counted(tmp_path):
     def transient(*settings):
         _, _, report = report_on(tmp_path, "train.global_batch=2 data.seq_length=8192 data.mask=segments", *settings)

@@ -46,7 +46,7 @@ SOURCE_FAULTS = {
         (
             "model/masks.py",
             "ops.cast(self.discard(visibility), ms.uint8)",
-            "ops.cast(~self.discard(visibility), ms.uint8)",
+            "ops.reshape(visibility, (2, 1, 16, 16))",
         ),
         FLASH_ALIBI,
         ["FlashAttentionScore in stage 0 block 0 attention", "1 must mean discard"],

@@ -47,6 +47,11 @@ def test_eight_cards(settings):
     assert_matches(settings)
 
 
+@pytest.mark.ci
+def test_one_card_loops_over_its_micro_batches():
+    assert_matches("train.precision=bf16 model.layers=1")
+
+
 @pytest.mark.prove
 @pytest.mark.parametrize("layout", ["parallel.dp=2", "parallel.mp=2", EIGHT_CARDS], ids=["dp", "mp", "eight"])
 @pytest.mark.parametrize("model", ["cpm", "rope", "alibi"])
