@@ -7,7 +7,12 @@ from mindllm.families.tensors import FIRST_MOMENT, SECOND_MOMENT
 from mindllm.rehearsal.trace import Call, Tensor
 from mindllm.training.exchange import ACCUMULATOR, MASTER
 
-_KINDS = {MASTER: "optimizer", FIRST_MOMENT: "optimizer", SECOND_MOMENT: "optimizer", ACCUMULATOR: "accumulators"}
+# By the first part of a parameter's name.
+_KINDS = {
+    **dict.fromkeys((MASTER, FIRST_MOMENT, SECOND_MOMENT), "optimizer"),
+    **dict.fromkeys(("constant", "control"), "transient"),
+    ACCUMULATOR: "accumulators",
+}
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,7 @@ def peak_memory(calls: list[Call]) -> Memory:
     lasting: Counter[str] = Counter()
     for tensor in {tensor for call in calls for tensor in call.reads}:
         if tensor.parameter:
-            prefix = tensor.parameter.split(".")[0]
-            lasting["transient" if prefix == "constant" else _KINDS.get(prefix, "weights")] += tensor.bytes
+            lasting[_KINDS.get(tensor.parameter.split(".")[0], "weights")] += tensor.bytes
     transient = lasting["transient"] + _Schedule(calls).run()
     return Memory(lasting["weights"], lasting["optimizer"], lasting["accumulators"], transient)
 
