@@ -81,6 +81,7 @@ class SummedGradients(Layer):
         self.all_reduce = ops.AllReduce() if workers > 1 else None
         ends = np.cumsum([weight.size for weight in weights]).tolist()
         self.spans = tuple(zip([0, *ends], ends, strict=False))
+        self.zeros = _zeros if build.config.train.mode == "graph" else _eager_zeros
         self.first, self.no_loss = Tensor(np.array(0, np.int32)), Tensor(np.array(0, np.float32))
 
     def micro_batch(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
@@ -88,7 +89,7 @@ class SummedGradients(Layer):
         return loss, self.each(_widen, self.grad(self.network, self.weights)(*inputs, scale))
 
     def accumulate(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
-        total, sums = self.no_loss, self.each(_zeros, self.weights)
+        total, sums = self.no_loss, self.each(self.zeros, self.weights)
         index = self.first
         while index < self.count:  # a loop in the graph, so that compiling does not grow with the count
             loss, gradients = self.micro_batch(scale, self.each(ops.partial(_line, index), inputs))
@@ -113,3 +114,7 @@ def _line(index: Tensor, column: Tensor) -> Tensor:
 
 def _zeros(weight: Tensor) -> Tensor:
     return ZerosLike()(weight, ms.float32)
+
+
+def _eager_zeros(weight: Tensor) -> Tensor:
+    return ops.zeros(weight.shape, ms.float32)  # a CPU has `ZerosLike` only in graphs
