@@ -1,5 +1,8 @@
-"""For tools that still call setup.py. The metadata is in pyproject.toml."""
+"""The metadata is in pyproject.toml. This adds what it cannot say: configs/ is installed as mindllm/recipes."""
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
-setup()
+setup(
+    packages=[*find_packages(include=["mindllm*"]), "mindllm.recipes"],
+    package_dir={"mindllm": "mindllm", "mindllm.recipes": "configs"},
+)

@@ -23,7 +23,8 @@ from mindllm.result import Result
 
 logger = logging.getLogger(__name__)
 
-RECIPES = Path(__file__).parents[1] / "recipes"  # in a checkout, a link to configs/
+_PACKAGE = Path(__file__).parents[1]
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"  # in a checkout
 _PROMPT = "A class definition"
 
 
@@ -31,7 +32,7 @@ def init(recipe: str | None = None, *, out: str | os.PathLike[str] | None = None
     """List the recipes, or write one to a new file that needs no other."""
     paths = {f"{path.parent.name}/{path.stem}": path for path in sorted(RECIPES.glob("*/*.yaml"))}
     if not paths:
-        raise UserError(f"{RECIPES} holds no recipes. In a checkout it is a link to configs/, which a copy may lose.")
+        raise UserError(f"{RECIPES} holds no recipes. Install mindllm again, or copy the whole checkout.")
     if recipe is None:
         if out is not None:
             raise UserError(f"Name the recipe to write to {out}. `mindllm init` lists them.")
