@@ -17,10 +17,12 @@ LINE_SECONDS = 10.0
 
 # MindSpore's compiler holds the GIL for minutes, so a thread would fall silent. This process ends with its input.
 _TICKER = """
-import select, signal, sys, time
+import signal, sys, threading, time
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 name, interval, start = sys.argv[1], float(sys.argv[2]), time.monotonic()
-while not select.select([sys.stdin], [], [], interval)[0]:
+ended = threading.Event()
+threading.Thread(target=lambda: (sys.stdin.read(), ended.set())).start()
+while not ended.wait(interval):
     print(f"{name}: {time.monotonic() - start:.0f} s so far", file=sys.stderr, flush=True)
 """
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mindllm import checkpoint, console, data, parallel, planning, storage
+from mindllm import checkpoint, console, data, host, parallel, planning, storage
 from mindllm.compat import load_with_origins
 from mindllm.config import Config, dump_config
 from mindllm.config.cluster import ParallelConfig
@@ -133,15 +133,18 @@ class Job:
         return tokenizer
 
     def prepare(self, model: Model) -> data.PreparedData:
+        host.require_mindspore()
         return data.prepare(self.config, model.tokenizer, model.architecture.vocab)
 
     def start(self) -> parallel.World:
+        host.require_mindspore()
         parallel.prepare_environment(self.config)
         with console.phase("Starting MindSpore"):
             return parallel.start(self.config)
 
     def check_trainable(self) -> None:
         """The quick checks, which come before MindSpore, downloads and data preparation."""
+        host.require_mindspore()
         checkpoint.history.step_folders(self.config.output_dir)  # A bucket that is out of reach fails here.
         arch, _ = self.sketch()
         if arch and parallel.uses_ascend(self.config):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import psutil
 
-from mindllm import console, parallel
+from mindllm import console, host, parallel
 from mindllm.checkpoint import Weights
 from mindllm.config.schema import Config
 from mindllm.errors import RunError
@@ -29,6 +29,7 @@ def check_merge(adapted: Weights, merged: Weights) -> float | None:
         message = "The merged logits are not checked: that takes %.3g GB of memory, and %.3g GB are free."
         logger.warning(message, needed / 1e9, available / 1e9)
         return None
+    host.require_mindspore()
     tasks = {
         "Running the base with its adapter": partial(_logits, adapted, os.getcwd()),
         "Running the merged model": partial(_logits, merged, os.getcwd()),

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from mindllm import checkpoint, data, launch, parallel, planning, storage
+from mindllm import checkpoint, data, host, launch, parallel, planning, storage
+from mindllm.errors import UserError
 from mindllm.job import ConfigSource, Job
 from mindllm.result import Result
 
@@ -58,6 +59,8 @@ def launch_training(
     rank_table: str | None = None,
 ) -> Result:
     """Prepare the data, then run this node's share of `train` under msrun. `workers` counts all nodes."""
+    if not host.is_linux():
+        raise UserError("launch needs Linux, as msrun does. Here, `mindllm train` runs in one process.")
     job = Job.load(config, overrides)
     job.check_trainable()
     parallel.prepare_environment(job.config, workers or job.config.parallel.cards)  # before MindSpore is imported

@@ -4,16 +4,14 @@ import hashlib
 import json
 import logging
 import re
-import resource
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindllm import console, extensions, storage
+from mindllm import console, extensions, host, storage
 from mindllm.config.data import FORMATS, Source, split_shares
 from mindllm.config.schema import Config
 from mindllm.data import chid, foreign, megatron, prepared
@@ -95,7 +93,7 @@ class _Preparer:
             elif located.kind == "prepared":
                 parts.append(self._open(located.files[0]))
             else:
-                _allow_open_files()
+                host.allow_open_files()  # Each stays open, and a corpus can have thousands.
                 parts.append(join([self._in_place(file, located, part) for file in located.files]))
                 _require_targets(parts[-1].report, _name(source.path, part))
         return join([self._raw(raw, part), *parts] if raw else parts)
@@ -220,13 +218,6 @@ class _Preparer:
 def _require_targets(report: Report, name: str) -> None:
     if not report.targets:
         raise UserError("\n  ".join([f"There is nothing to learn from in {name}.", *report.losses()]))
-
-
-def _allow_open_files() -> None:
-    """Files that are read in place stay open, and a corpus can have more shards than the usual soft limit of 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _name(paths: str, part: Part) -> str:

@@ -58,7 +58,7 @@ def make_once(folder: Path, is_current: Callable[[Manifest], bool], make: Callab
             partial.mkdir()
             manifest = {"version": VERSION} | make(partial)
             for file in partial.iterdir():
-                with file.open("rb") as written:
+                with file.open("r+b") as written:  # Windows syncs only a file that is open for writing.
                     os.fsync(written.fileno())
             storage.write_json(partial / MANIFEST, manifest)
             (folder / MANIFEST).unlink(missing_ok=True)

@@ -4,20 +4,18 @@ They compute nothing, so they serve to compile and partition a graph and never t
 """
 
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from mindllm import host
 from mindllm.errors import RunError, UserError
 
 SOC_VARIABLE = "MINDLLM_PLACEHOLDER_SOC"
-TESTED_MINDSPORE = "2.10"
 
 _PLUGINS = (
     "libmindspore_ascend.so.2",
@@ -38,14 +36,11 @@ _WORKING = {
 
 def placeholder_folder() -> Path:
     """The folder to put on LD_LIBRARY_PATH. It is built once for each MindSpore, into the user's cache."""
-    if sys.platform != "linux":
-        raise UserError("rehearse and compile need Linux, where MindSpore includes its Ascend compiler")
-    version = importlib.metadata.version("mindspore")
-    if not version.startswith(f"{TESTED_MINDSPORE}."):
-        raise UserError(f"rehearse and compile need MindSpore {TESTED_MINDSPORE}, and this is {version}")
+    if reason := host.why_no_rehearsal():
+        raise UserError(reason)
     recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mindllm"
-    home = cache / f"placeholders-{version}-{os.uname().machine}-{recipe}"
+    home = cache / f"placeholders-{host.installed('mindspore')}-{os.uname().machine}-{recipe}"
     if not home.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mindllm import host
 from mindllm.errors import RunError, UserError
 
 Key = TypeVar("Key")
@@ -74,7 +75,8 @@ def _serve() -> None:
     import mindspore  # noqa: F401  (once, for all the forks)
 
     tasks, at_once = pickle.loads(Path("tasks").read_bytes())
-    waiting = [multiprocessing.get_context("fork").Process(target=_work, args=task) for task in enumerate(tasks)]
+    context: Any = multiprocessing.get_context("fork" if host.is_linux() else "spawn")
+    waiting = [context.Process(target=_work, args=task) for task in enumerate(tasks)]
     running: list[Any] = []
     while waiting or running:
         while waiting and len(running) < at_once:

@@ -4,7 +4,6 @@ The folder may be the twin of a URL. Then each node has a copy of its own, and w
 """
 
 import errno
-import fcntl
 import logging
 import os
 import socket
@@ -15,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mindllm import storage
+from mindllm import host, storage
 from mindllm.checkpoint.history import METRICS
 from mindllm.checkpoint.tables import listed
 from mindllm.errors import RunError, UserError
@@ -133,7 +132,7 @@ class OutputFolder:
 
 def _try_lock(descriptor: int) -> bool:
     try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        host.lock(descriptor)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             return False

@@ -1,0 +1,85 @@
+"""What mindllm asks of the machine: its MindSpore, and the few calls that differ between operating systems."""
+
+import sys
+from contextlib import suppress
+
+from mindllm.errors import UserError
+
+# A CANN release dictates its MindSpore. So pyproject.toml sets no bound, which pip would meet by replacing it.
+SUPPORTED_MINDSPORE = ">=2.7"
+REHEARSAL_MINDSPORE = "==2.10.*"
+
+
+def installed(package: str) -> str | None:
+    """Its version. The package is not imported, which is slow and may fail."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def fits(version: str, required: str) -> bool:
+    from packaging.specifiers import SpecifierSet
+
+    return SpecifierSet(required).contains(version.rstrip("+"), prereleases=True)
+
+
+def require_mindspore() -> None:
+    """A build that pip does not know of has no version to go by, and is let through."""
+    if (found := installed("mindspore")) and not fits(found, SUPPORTED_MINDSPORE):
+        raise UserError(
+            f"This environment has MindSpore {found}, and mindllm needs {SUPPORTED_MINDSPORE}. Each MindSpore is made "
+            "for its own CANN releases: on a machine with cards, upgrade both, or choose a newer image. "
+            "Without cards: pip install --upgrade mindspore"
+        )
+
+
+def is_linux() -> bool:
+    return sys.platform == "linux"
+
+
+def why_no_rehearsal() -> str | None:
+    """What keeps MindSpore's Ascend compiler from running here with no card, if anything does."""
+    if not is_linux():
+        return "rehearse and compile need Linux, where MindSpore includes its Ascend compiler."
+    if not ((found := installed("mindspore")) and fits(found, REHEARSAL_MINDSPORE)):
+        return (
+            f"rehearse and compile need MindSpore {REHEARSAL_MINDSPORE}, and this environment has {found or 'none'}. "
+            "They need no card and no CANN, so they can run in a second environment, or on any Linux machine."
+        )
+    return None
+
+
+def lock(descriptor: int) -> None:
+    """Lock an open file until it is closed. If another process holds it, the OSError has EACCES or EAGAIN."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def allow_open_files() -> None:
+    """Raise the limit on open files, often 1,024, as far as the system lets us."""
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
