@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindllm.compat import flags
 from mindllm.compat.mindformers_keys import MINDFORMERS, PET, SAVING, M
-from mindllm.compat.model_zoo import BLOCKS, MODEL_ZOO
+from mindllm.compat.model_zoo_keys import BLOCKS, MODEL_ZOO
 from mindllm.compat.rules import Rule, Table, listed
 
 PAGE = Path(__file__).with_name("migration.md")

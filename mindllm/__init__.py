@@ -1,46 +1,47 @@
 """Train and fine-tune decoder language models with MindSpore.
 
-The operations of `mindllm.api` are offered here too, and are imported on first use. `__all__` is the whole public
-API: every subpackage is private, and may change. The one exception is `mindllm.compat.bridge`.
+`__all__` is the whole public API, and each name is imported on first use. Every module is private, except that
+importing `mindllm.compat.bridge` registers our models with MindFormers.
 """
 
 import importlib
 from typing import Any
 
-from mindllm.errors import RunError, UserError
-
 __version__ = "0.1.0"
 
 _HOMES = {
-    "mindllm.config": ("Config",),
-    "mindllm.compat": ("load_config",),
-    "mindllm.families.derived": ("DerivedFamily",),
-    "mindllm.training.callbacks": ("Callback",),
-    "mindllm.api": (
-        "chat",
-        "check",
-        "compile_graphs",
-        "diagnose",
-        "evaluate",
-        "export",
-        "init",
-        "launch_training",
-        "migrate",
-        "plan",
-        "predict",
-        "prepare",
-        "quickstart",
-        "rehearse",
-        "show",
-        "train",
-        "write_report",
-    ),
+    "Callback": "training.callbacks",
+    "Config": "config",
+    "DerivedFamily": "families.derived",
+    "RunError": "errors",
+    "UserError": "errors",
+    "chat": "api.inference",
+    "check": "api.checking",
+    "compile_graphs": "api.rehearsal",
+    "diagnose": "api.checking",
+    "evaluate": "api.inference",
+    "export": "api.inference",
+    "init": "api.starting",
+    "launch_training": "api.training",
+    "load_config": "compat",
+    "migrate": "api.migration",
+    "plan": "api.planning",
+    "predict": "api.inference",
+    "prepare": "api.data",
+    "quickstart": "api.starting",
+    "rehearse": "api.rehearsal",
+    "show": "api.data",
+    "train": "api.training",
+    "write_report": "api.reporting",
 }
-__all__ = ["RunError", "UserError", *(name for names in _HOMES.values() for name in names)]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(f"module 'mindllm' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mindllm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mindllm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,22 +1,12 @@
-"""Running the files of MindFormers and the Model Zoo as their scripts did, and leaving them behind."""
+"""Leaving the files of MindFormers and the Model Zoo behind."""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from mindllm import storage
-from mindllm.api.inference import evaluate, export, predict
-from mindllm.api.training import train
-from mindllm.checkpoint import history
-from mindllm.compat.flags import Flag, override
-from mindllm.compat.loading import Translation, is_legacy, translate
-from mindllm.config import Config
-from mindllm.config.loading import dump_values
-from mindllm.errors import UserError
+from mindllm.api.writing import write_new
+from mindllm.compat.loading import translate
+from mindllm.config.loading import chosen_values, dump_values
 from mindllm.result import Result
-
-_USER_TURN = re.compile(r"<reserved_10[26]>((?:(?!<reserved_\d+>).)*)<reserved_10[37]>", re.DOTALL)
 
 
 def migrate(
@@ -25,13 +15,10 @@ def migrate(
     """The shortest file of ours that means the same as `config`. It is written to `out`, which must not exist."""
     translation = translate(config, overrides)
     translation.report()
-    values = translation.config.model_dump(mode="json", exclude_defaults=True)
-    for part in ("train", "eval"):
-        if sources := values.get("data", {}).get(part):
-            values["data"][part] = [source if len(source) > 1 else source["path"] for source in sources]
+    values = chosen_values(translation.config)
     text = dump_values(values)
     if out is not None:
-        write_new(os.fspath(out), text)
+        write_new(out, text)
     return Result(
         text.rstrip() if out is None else f"Wrote {out}.",
         config=values,
@@ -39,80 +26,3 @@ def migrate(
         without_effect=[key for keys in translation.without_effect().values() for key in keys],
         warnings=translation.warnings,
     )
-
-
-def run_script(
-    config: str, mode: str | None, flags: Mapping[Flag, str], overrides: Sequence[str], prompts: Sequence[str]
-) -> Result:
-    """Do what `mode` says, else what the file does."""
-    if is_legacy(config):
-        given = {flag.key: text for flag, text in flags.items()} | ({"run_mode": mode} if mode else {})
-    elif legacy_only := [flag.name for flag in flags if flag.native is None]:
-        raise UserError(f"--{legacy_only[0]} is for legacy files, and {config} is not one. Write key.path=value.")
-    else:
-        given = {str(flag.native): text for flag, text in flags.items()}
-    overrides = [*(override(key, text) for key, text in given.items()), *overrides]
-    translation = translate(config, overrides)
-    recipe, mode = translation.recipe, translation.mode or mode or "train"
-    if prompts and mode != "predict":
-        raise UserError(f"--predict_data is given, but the run mode is {mode}. Add --run_mode predict.")
-    if mode in ("train", "finetune"):
-        if mode == "finetune" and _starts_fresh(translation.config):
-            raise UserError("There are no weights to fine-tune. Give --load_checkpoint, or --run_mode train.")
-        return train(config, overrides)
-    if mode == "predict":
-        return _predict(config, overrides, prompts)
-    if mode == "export":
-        name = recipe["file_name"] if recipe and "file_name" in recipe.table else "mindir"
-        return export(config, overrides, to="mindir", out=os.path.join(translation.config.output_dir, name))
-    result = evaluate(config, overrides)
-    if mode == "test" and recipe and recipe["result_path"] and os.environ.get("RANK_ID", "0") == "0":
-        _append_accuracies(recipe["result_path"], translation, result)
-    return result
-
-
-def _starts_fresh(config: Config) -> bool:
-    if config.model.weights:
-        return False
-    return config.checkpoint.resume == "never" or not history.complete_folders(config.output_dir)
-
-
-def _predict(config: str, overrides: Sequence[str], prompts: Sequence[str]) -> Result:
-    """MindFormers' users spell out Baichuan's turn markers. Here text stays text, so such a prompt becomes a turn."""
-    if not prompts:
-        raise UserError("There is nothing to continue. Give --predict_data TEXT.")
-    if len(prompts) == 1 and os.path.isfile(prompts[0]):
-        prompts = _lines(prompts[0])
-    turns = [found[1] for prompt in prompts if (found := _USER_TURN.fullmatch(prompt))]
-    if len(turns) < len(prompts) and any("<reserved_" in prompt for prompt in prompts):
-        raise UserError(
-            "--predict_data: turn markers must enclose each prompt once, as in <reserved_106>TEXT<reserved_107>, "
-            "or none of them. For a conversation, use `mindllm chat`."
-        )
-    return predict(config, overrides, prompts=turns or prompts, chat=bool(turns))
-
-
-def _lines(path: str) -> list[str]:
-    try:
-        return [line for line in Path(path).read_text("utf-8-sig").split("\n") if line.strip()]
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"--predict_data: cannot read {path} as UTF-8 text: {error}.") from None
-
-
-def _append_accuracies(name: str, translation: Translation, result: Result) -> None:
-    *dev, test = (result["sources"][source.path].get("accuracy", "-") for source in translation.config.data.eval)
-    path = storage.fetch(name)
-    earlier = path.read_text("utf-8", "replace") if path.is_file() else "checkpoint dev_accuracy test_accuracy\n"
-    storage.write_text(path, f"{earlier}{result['weights']} {dev[0] if dev else '-'} {test}\n")
-    storage.push(path)
-
-
-def write_new(name: str, text: str) -> None:
-    path = storage.fetch(name)
-    if path.exists():
-        raise UserError(f"{name} already exists. Choose another --out, or remove it.")
-    try:
-        storage.write_text(path, text)
-    except OSError as error:
-        raise UserError(f"Cannot write {name}: {error.strerror}.") from None
-    storage.push(path)

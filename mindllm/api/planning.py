@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mindllm.api.migration import write_new
+from mindllm.api.writing import write_new
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
-from mindllm.config.loading import dump_values
+from mindllm.config.loading import chosen_values, dump_values
 from mindllm.errors import UserError
 from mindllm.families.tensors import parameter_count
 from mindllm.job import ConfigSource, Job
@@ -52,7 +52,7 @@ def plan(
     own = planner.estimate(settings) if given.parallel.cards == cards and not check_layout(settings, arch) else None
     notes = [*choose_kernels(best, arch, card).notices, *_notes(planner, best), _ESTIMATE]
     if out is not None:
-        write_new(os.fspath(out), _as_yaml(best))
+        write_new(out, _as_yaml(best))
 
     changes = report.overrides(given, best)
     lines = [
@@ -101,4 +101,4 @@ def _notes(planner: Planner, best: Config) -> list[str]:
 
 def _as_yaml(config: Config) -> str:
     heading = f"# `mindllm plan` estimates this layout to be the fastest on {config.parallel.cards} x {config.chip}.\n"
-    return heading + dump_values({"chip": config.chip} | config.model_dump(mode="json", exclude_defaults=True))
+    return heading + dump_values({"chip": config.chip} | chosen_values(config))

@@ -12,11 +12,12 @@ from pathlib import Path
 from mindllm.api import sample_text
 from mindllm.api.data import show
 from mindllm.api.inference import evaluate, predict
-from mindllm.api.migration import write_new
 from mindllm.api.rehearsal import rehearse
 from mindllm.api.reporting import write_report
 from mindllm.api.training import train
-from mindllm.config.loading import dump_values, load_config, read_with_bases
+from mindllm.api.writing import write_new
+from mindllm.compat import load_config
+from mindllm.config.loading import dump_values, read_with_bases
 from mindllm.data.row import IGNORE
 from mindllm.errors import UserError
 from mindllm.result import Result

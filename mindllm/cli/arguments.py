@@ -1,4 +1,4 @@
-"""The commands and their flags. Each flag is a keyword argument of the command's function in `mindllm.api`."""
+"""The commands and their flags. Each flag is a keyword argument of the command's function in `mindllm`."""
 
 import argparse
 from collections.abc import Sequence

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
+import mindllm
 from mindllm import console
 from mindllm.cli.arguments import parse
 from mindllm.errors import RunError, UserError
@@ -16,9 +17,7 @@ from mindllm.result import Result
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(parse(argv))
-    from mindllm import api  # only now, so that --help and a mistyped flag answer at once
-
-    operation, as_json = getattr(api, options.pop("operation")), options.pop("json")
+    operation, as_json = getattr(mindllm, options.pop("operation")), options.pop("json")
     del options["command"]
     return execute(lambda: operation(**options), as_json)
 

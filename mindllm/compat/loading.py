@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from mindllm.compat import mindformers, model_zoo
 from mindllm.compat.mindformers_keys import MINDFORMERS
+from mindllm.compat.model_zoo_keys import BLOCKS, MODEL_ZOO
 from mindllm.compat.recipe import Recipe
 from mindllm.compat.rules import Table, listed
 from mindllm.config import Config
@@ -82,6 +83,6 @@ def _kind(file: Document) -> tuple[Table, Callable[[Recipe], str]] | None:
     model = file.values.get("model")
     if "runner_config" in file.values or (isinstance(model, dict) and model.keys() & {"model_config", "arch"}):
         return MINDFORMERS, mindformers.translate
-    if file.values.keys() & model_zoo.BLOCKS:
-        return model_zoo.MODEL_ZOO, model_zoo.translate
+    if file.values.keys() & BLOCKS:
+        return MODEL_ZOO, model_zoo.translate
     return None

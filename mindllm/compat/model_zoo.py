@@ -1,73 +1,18 @@
-"""From the Model Zoo's CPM file to native keys. The file holds a block for each of its scripts and clusters."""
+"""From the Model Zoo's CPM file to native keys."""
 
 import json
 import os
 import re
 from pathlib import Path
-from typing import Literal
-
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mindllm import storage
 from mindllm.checkpoint import history, open_checkpoint
+from mindllm.compat.model_zoo_keys import CLOUD, EVALUATING, MULTI, SHAPE, SINGLE
 from mindllm.compat.recipe import Recipe
-from mindllm.compat.rules import Table, ignored, read, refused
 from mindllm.compat.shape import set_shape
 
-Mode = Literal["train", "finetune", "zero_shot", "dev", "test", "export"]
-
-_SINGLE, _MULTI = "config_train_single_machine", "config_train_multi_machine"
-_EVALUATING = {"zero_shot": "config_zero_shot", "dev": "finetune_dev", "test": "finetune_test"}
-BLOCKS = (_SINGLE, _MULTI, *(f"{name}_{end}" for name in _EVALUATING.values() for end in ("standalone", "distrubute")))
-
 _SEED, _END_ID, _LOSS_SCALE = 23333, 7, 2**32  # fixed in the Model Zoo's code
-_SHAPE = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads", "vocab": "vocab_size"}
-_CLOUD = {"data_path": "data_url", "load_path": "checkpoint_url", "output_path": "train_url"}
 _FIRST_LIST = re.compile(r"\s*\[\s*(\[[^][]*\])")
-
-
-def _in(blocks: tuple[str, ...], names: str) -> str:
-    return " ".join(f"{block}.{{{names}}}" for block in blocks)
-
-
-MODEL_ZOO = Table(
-    "the Model Zoo's CPM file",
-    (
-        read("run_mode", Mode, "Ours, in place of the Model Zoo's five scripts. Default: what the paths ask for"),
-        read("multi_machine distribute", bool, "Choose the block for training, and that for evaluation", False),
-        read("dataset dev_dataset test_dataset", str, "`data.train` and `data.eval`"),
-        read("dataset_path dev_data_path test_data_path", str, "`data.mindrecord.answer_ids`, read from that JSON"),
-        read("truth_labels_path", str, "`data.mindrecord.answers`"),
-        read("pretrain_ckpt_path ckpt_path_doc", str, "`model.weights`, for training and for the other modes"),
-        read("has_train_strategy", bool, "`model.strategy`: the `train_strategy.ckpt` beside the rank folders", True),
-        read("ckpt_epoch", PositiveInt, "The epoch whose checkpoint is used. A run without it gives its best"),
-        read("save_checkpoint_path", str, "`output_dir`. The working directory becomes `output`", "."),
-        read("result_path", str, "Testing adds a line to this file: checkpoint, dev accuracy, test accuracy"),
-        read("file_name", str, "The folder that export writes", "cpm"),
-        read("device_target", Literal["Ascend", "CPU"], "`device`"),
-        read("enable_profiling", bool, "`ascend.profile_steps: [1, 10]`", False),
-        read("enable_modelarts", bool, "Whether the next row counts", False),
-        read(
-            " ".join(f"{folder} {url}" for folder, url in _CLOUD.items()),
-            str,
-            "A path inside each folder is read from, or written to, the URL after it",
-        ),
-        read(_in(BLOCKS, " ".join(_SHAPE.values())), PositiveInt, "`model.size`, or the shape"),
-        read(_in(BLOCKS, "seq_length"), PositiveInt, "`data.seq_length`"),
-        read(_in(BLOCKS, "dp mp"), PositiveInt, "`parallel.dp` and `mp`. A standalone block has one device", 1),
-        read(_in(BLOCKS, "batch_size"), PositiveInt, "`train.micro_batch` x dp", 1),
-        read(_in(BLOCKS[:2], "grad_accumulation_step"), PositiveInt, "`train.global_batch`: this x `batch_size`", 1),
-        read(_in(BLOCKS[:2], "epoch"), PositiveInt, "`train.epochs`"),
-        read(_in(BLOCKS[:2], "lr eps"), PositiveFloat, "The keys of those names in `optimizer`"),
-        read(_in(BLOCKS[:2], "weight_decay"), NonNegativeFloat, "`optimizer.weight_decay`"),
-        read(_in(BLOCKS[:2], "warmup_steps"), NonNegativeFloat, "`optimizer.warmup_fraction`, with the `cpm` schedule"),
-        read(_in(BLOCKS[:2], "dropout"), NonNegativeFloat, "`model.dropout`"),
-        ignored(_in(BLOCKS[:2], "end_learning_rate power"), "the Model Zoo never reads them either"),
-        ignored(_in(BLOCKS[:2], "sink_size"), "steps reach the card one at a time"),
-        ignored(_in(BLOCKS, "rank_size") + " ckpt_partition", "the layout and the files give the number of ranks"),
-        refused("file_format", "graphs are exported as MindIR", ("MINDIR",)),
-    ),
-)
 
 
 def translate(recipe: Recipe) -> str:
@@ -75,7 +20,7 @@ def translate(recipe: Recipe) -> str:
     mode = recipe["run_mode"] or _implied_mode(recipe)
     trains = mode in ("train", "finetune")
     block = _training_block(recipe) if trains else _evaluation_block(recipe, mode)
-    if missing := [key for name in (*_SHAPE.values(), "seq_length") if (key := f"{block}.{name}") not in recipe]:
+    if missing := [key for name in (*SHAPE.values(), "seq_length") if (key := f"{block}.{name}") not in recipe]:
         recipe.refuse(missing[0], f"the run mode {mode} needs this key.")
         return mode
     _model_and_layout(recipe, block, trains)
@@ -108,11 +53,11 @@ def _implied_mode(recipe: Recipe) -> str:
 
 
 def _training_block(recipe: Recipe) -> str:
-    return _MULTI if recipe["multi_machine"] else _SINGLE
+    return MULTI if recipe["multi_machine"] else SINGLE
 
 
 def _evaluation_block(recipe: Recipe, mode: str) -> str:
-    name = _EVALUATING.get(mode, _EVALUATING["test"])
+    name = EVALUATING.get(mode, EVALUATING["test"])
     return f"{name}_{'distrubute' if mode != 'export' and recipe['distribute'] else 'standalone'}"
 
 
@@ -120,14 +65,14 @@ def _path(recipe: Recipe, key: str) -> str:
     """On ModelArts, the Model Zoo copies each URL to or from a local folder. We use the URL itself."""
     path = recipe[key]
     if path and recipe["enable_modelarts"]:
-        for folder, url in _CLOUD.items():
+        for folder, url in CLOUD.items():
             if recipe[folder] and recipe[url] and Path(path).is_relative_to(recipe[folder]):
                 return os.path.join(recipe[url], *Path(path).relative_to(recipe[folder]).parts)
     return path
 
 
 def _model_and_layout(recipe: Recipe, block: str, trains: bool) -> None:
-    sources = {key: f"{block}.{name}" for key, name in _SHAPE.items()}
+    sources = {key: f"{block}.{name}" for key, name in SHAPE.items()}
     shape = {key: recipe[source] for key, source in sources.items()}
     set_shape(recipe, "cpm", shape | {"ffn": 4 * shape["hidden"], "kv_heads": shape["heads"]}, sources | {"family": ""})
     recipe.set("seed", _SEED)

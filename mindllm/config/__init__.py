@@ -1,6 +1,6 @@
 """The typed, closed configuration, and its loading from YAML."""
 
-from mindllm.config.loading import dump_config, load_config
+from mindllm.config.loading import dump_config
 from mindllm.config.schema import Config
 
-__all__ = ["Config", "dump_config", "load_config"]
+__all__ = ["Config", "dump_config"]

@@ -44,15 +44,6 @@ class Origins:
         raise_all([self.describe(key, message) for key, message in mistakes])
 
 
-def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file with its `base_config` files, and apply `key.path=value` overrides."""
-    return load_with_origins(path, overrides)[0]
-
-
-def load_with_origins(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> tuple[Config, Origins]:
-    return validate(str(path), [*read_with_bases(path), *map(read_override, overrides)])
-
-
 def read_with_bases(path: str | os.PathLike[str]) -> list[Document]:
     """The files that `path` inherits from, in order, and then `path` itself."""
     return list(_with_bases(storage.fetch(path), (), []))
@@ -65,6 +56,15 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> tuple[Config, Or
 def dump_config(config: Config) -> str:
     """The resolved configuration, as YAML that `load_config` reads back unchanged."""
     return dump_values(config.model_dump(mode="json"))
+
+
+def chosen_values(config: Config) -> dict[str, Any]:
+    """The fewest keys that mean the same, as a person would write them."""
+    values = config.model_dump(mode="json", exclude_defaults=True)
+    for part in ("train", "eval"):
+        if sources := values.get("data", {}).get(part):
+            values["data"][part] = [source if len(source) > 1 else source["path"] for source in sources]
+    return values
 
 
 def dump_values(values: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from mindllm import api
+import mindllm
 from mindllm.checkpoint import Saver, ckpt_file, export, open_weights
 from mindllm.checkpoint.arrays import BFLOAT16
 from mindllm.config import Config
@@ -33,7 +33,9 @@ from tests.checkpoint.toys import (
 def convert(tmp_path, weights, to, out="out", model=None, **settings):
     model = (model or ModelConfig()).model_copy(update={"weights": str(weights)})
     return Path(
-        api.export(Config(output_dir=str(tmp_path / "run"), model=model, **settings), to=to, out=tmp_path / out)["out"]
+        mindllm.export(Config(output_dir=str(tmp_path / "run"), model=model, **settings), to=to, out=tmp_path / out)[
+            "out"
+        ]
     )
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mindllm import storage
+from mindllm import load_config, storage
 from mindllm.checkpoint import Saver, history, latest_checkpoint, saver
 from mindllm.checkpoint.space import check_space, checkpoint_bytes
-from mindllm.config import Config, load_config
+from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.errors import RunError, UserError
 from mindllm.families.tensors import STATE_KINDS

@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 import pytest
 
 import mindllm
-from mindllm.api import migration
+from mindllm.api import scripts
+from mindllm.cli import launcher
 from mindllm.cli import main as mindllm_main
 from mindllm.cli.scripts import main
 from mindllm.compat.mindformers_keys import PET
@@ -43,7 +44,7 @@ def dry(monkeypatch):
             settings = mindllm.load_config(config, overrides).model_dump(mode="json")
             return Result("", operation=name, **options, **settings)
 
-        monkeypatch.setattr(migration, name, operation)
+        monkeypatch.setattr(scripts, name, operation)
 
 
 def test_five_modes_from_a_recipe_mindrecord_and_a_ckpt(script, read_metrics):
@@ -177,11 +178,11 @@ def test_the_forms_of_the_launcher(arguments, expected, monkeypatch):
     monkeypatch.setattr("mindllm.launch.Cluster._check_master", lambda cluster: None)
     monkeypatch.setattr("mindllm.launch.run_workers", lambda *given: started.extend(given))
     command = "research/baichuan2/run_baichuan2.py --config old.yaml --predict_data 'a b'"
-    assert main("msrun_launcher.sh", [command, *arguments.split()]) == 0
+    assert launcher.main([command, *arguments.split()]) == 0
     cluster, words, logs = started
     assert (cluster.workers, cluster.nodes, cluster.node_rank, cluster.master_port, str(logs)) == expected
     assert words == ["-m", "mindllm.cli.scripts", "run_baichuan2.py", "--config", "old.yaml", "--predict_data", "a b"]
-    assert main("msrun_launcher.sh", [command, "2", "9000"]) == 2
+    assert launcher.main([command, "2", "9000"]) == 2
 
 
 @pytest.mark.ci

@@ -1,7 +1,7 @@
 import pytest
 
-from mindllm.config import Config, dump_config, load_config
-from mindllm.config.loading import load_with_origins
+from mindllm.compat import load_config, load_with_origins
+from mindllm.config import Config, dump_config
 from mindllm.errors import UserError
 
 

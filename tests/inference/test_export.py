@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from mindllm import api
+import mindllm
 from mindllm.checkpoint import open_weights
 from mindllm.checkpoint.description import describe
 from mindllm.config import Config
@@ -19,7 +19,7 @@ from tests.inference.toys import run_transformers
 def export(tmp_path, name, to, folder=None):
     model = model_block(name, weights=str(folder or REFERENCES / "models" / name))
     config = Config(device="cpu", output_dir=str(tmp_path / "run"), model=model, data={"seq_length": 16})
-    return api.export(config, to=to, out=tmp_path / "out")
+    return mindllm.export(config, to=to, out=tmp_path / "out")
 
 
 def expected_of(name):

@@ -67,12 +67,13 @@ def test_plain_msrun_works_and_its_scheduler_stays_out(settings, tmp_path, free_
 
 
 def test_the_scheduler_writes_nothing(monkeypatch, tiny_recipe, tmp_path):
-    from mindllm import api, launch
+    import mindllm
+    from mindllm import launch
 
     monkeypatch.setenv("MS_ROLE", "MS_SCHED")
     monkeypatch.setattr(launch, "serve_as_scheduler", sys.exit)
     with pytest.raises(SystemExit):
-        api.train(tiny_recipe, [f"output_dir={tmp_path}/out"])
+        mindllm.train(tiny_recipe, [f"output_dir={tmp_path}/out"])
     assert list(tmp_path.iterdir()) == []
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mindllm.config import load_config
+from mindllm import load_config
 from mindllm.families import resolve_architecture
 from mindllm.families.axes import stage_layers
 from mindllm.families.placement import padded_vocab, shards

@@ -1,6 +1,6 @@
 import pytest
 
-from mindllm.config import load_config
+from mindllm import load_config
 from mindllm.families import resolve_architecture
 from mindllm.families.placement import padded_vocab
 from mindllm.planning import check_layout

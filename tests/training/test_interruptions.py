@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from mindllm import api
+import mindllm
 from mindllm.checkpoint import history, latest_checkpoint
 from mindllm.errors import UserError
 from mindllm.families.tensors import STATE_KINDS
@@ -89,7 +89,7 @@ def test_ctrl_c_saves_and_a_second_job_is_refused(tiny_recipe, tmp_path):
     with job.started() as process:
         job.wait_until(process, job.steps)
         with pytest.raises(UserError, match=f"Another job \\(process {process.pid} on"):
-            api.train(tiny_recipe, [f"output_dir={job.folder}"])
+            mindllm.train(tiny_recipe, [f"output_dir={job.folder}"])
         process.send_signal(signal.SIGINT)
         assert process.wait(60) in (130, 143), job.log.read_text()
     assert latest_checkpoint(job.folder).step == job.steps()

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from mindllm import api, storage
+import mindllm
+from mindllm import storage
 from mindllm.checkpoint import history, latest_checkpoint, open_checkpoint
 from mindllm.errors import UserError
 from mindllm.families.tensors import FIRST_MOMENT, STATE_KINDS, WEIGHTS
@@ -21,7 +22,7 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def unbroken(tiny_recipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    api.train(tiny_recipe, [*SETTINGS, f"output_dir={folder}"])
+    mindllm.train(tiny_recipe, [*SETTINGS, f"output_dir={folder}"])
     return folder
 
 
@@ -33,7 +34,7 @@ def run(unbroken, tmp_path):
 @pytest.fixture
 def train(tiny_recipe, run, caplog):
     caplog.set_level(logging.INFO, "mindllm")
-    return lambda *overrides: api.train(tiny_recipe, [*SETTINGS, f"output_dir={run}", *overrides])
+    return lambda *overrides: mindllm.train(tiny_recipe, [*SETTINGS, f"output_dir={run}", *overrides])
 
 
 def state_at(folder, step):
@@ -115,7 +116,7 @@ def test_the_data_position_after_skips_and_a_new_batch_size(tiny_recipe, tmp_pat
 
     def losses(name, *overrides):
         common = ["train.micro_batch=4", "data.eval=[]", "optimizer.lr=1e-30", "train.mode=pynative", "train.steps=4"]
-        api.train(tiny_recipe, [*common, f"output_dir={tmp_path / name}", "train.global_batch=4", *overrides])
+        mindllm.train(tiny_recipe, [*common, f"output_dir={tmp_path / name}", "train.global_batch=4", *overrides])
         return [line["loss"] for line in read_metrics(tmp_path / name)]
 
     plain = losses("plain")
@@ -149,11 +150,11 @@ def test_a_new_run_from_a_checkpoint_with_frozen_tensors(unbroken, run, train, r
 )
 def test_mistaken_patterns_and_ranges_are_refused(tiny_recipe, change, message):
     with pytest.raises(UserError, match=message):
-        api.check(tiny_recipe, [change])
+        mindllm.check(tiny_recipe, [change])
 
 
 def test_a_disk_too_small_is_refused_before_step_1(tiny_recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "free_bytes", lambda _: 1000)
     with pytest.raises(UserError, match="at its peak: 3 checkpoints"):
-        api.train(tiny_recipe, [f"output_dir={tmp_path}", "checkpoint.every=1"])
+        mindllm.train(tiny_recipe, [f"output_dir={tmp_path}", "checkpoint.every=1"])
     assert not (tmp_path / "metrics.jsonl").exists()
