@@ -1,4 +1,8 @@
-"""The two ways in which a command fails."""
+"""The two ways in which a command fails, and what keeps their messages short."""
+
+from collections.abc import Sequence
+
+_MOST_LISTED = 12
 
 
 class UserError(Exception):
@@ -7,3 +11,15 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run or a check that failed although its input was valid."""
+
+
+def brief(text: object, most: int = 200) -> str:
+    """Something from a file, on one line and with nothing that a terminal would obey."""
+    text = str(text)
+    shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text[:most])
+    return shown + "..." * (len(text) > most)
+
+
+def listed(items: Sequence[object]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(map(brief, items[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")

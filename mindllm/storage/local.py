@@ -55,15 +55,22 @@ def copy_file(source: Path, target: Path) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """The object that a JSON file holds."""
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise UserError(f"{path} is larger than the limit of 1 GiB for a JSON file.")
-        value = json.loads(path.read_bytes())
+        if path.stat().st_size > MAX_JSON_BYTES or not path.is_file():
+            raise UserError(f"{path} is no regular file, or is larger than the limit of 1 GiB for JSON.")
+        return parse_json(path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Mend it, or copy it again.") from error
+
+
+def parse_json(content: bytes) -> dict[str, Any]:
+    """Raises ValueError. Unlike `json`, this parser stops at 200 levels, and at text that could not be saved again."""
+    from pydantic_core import from_json
+
+    value = from_json(content.decode(json.detect_encoding(content)), cache_strings="keys")
     if not isinstance(value, dict):
-        raise UserError(f"{path} must hold one JSON object.")
+        raise ValueError("it must hold one JSON object")
     return value
 
 

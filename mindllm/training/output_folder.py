@@ -16,8 +16,7 @@ from typing import Any
 
 from mindllm import host, storage
 from mindllm.checkpoint.history import METRICS
-from mindllm.checkpoint.tables import listed
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError, UserError, listed
 from mindllm.parallel.world import World
 from mindllm.training.callbacks import EVENTS
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from mindllm import storage
 from mindllm.checkpoint import Checkpoint, DamagedFile, history, latest_checkpoint
-from mindllm.checkpoint.tables import listed
 from mindllm.config import Config
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError, UserError, listed
 from mindllm.families.placement import shards
 from mindllm.families.tensors import STATE_KINDS
 from mindllm.training.output_folder import OutputFolder

@@ -1,0 +1,35 @@
+"""Files that other people wrote: their fields checked, and whatever is wrong with one put in a line."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mindllm.errors import UserError, brief
+
+
+class Fields(BaseModel):
+    """The fields of a JSON object that a reader relies on. No value is converted to another type."""
+
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
+
+
+@contextmanager
+def blaming(subject: str | Path, remedy: str, kind: type[UserError] = UserError) -> Iterator[None]:
+    """What a missing or unfit value raises in this block is the fault of `subject`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise kind(f"{subject}: {fault(error)}. {remedy}") from error
+
+
+def fault(error: BaseException) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        place = brief(".".join(map(str, first["loc"]))) or "the value"
+        if first["type"] == "missing":
+            return f"it lacks the key '{place}'"
+        wanted = "should be an object" if first["type"] == "model_type" else first["msg"].removeprefix("Input ")
+        return f"{place} is {brief(repr(first['input']), 60)} ({wanted})"
+    return brief(f"it lacks the key {error}" if isinstance(error, KeyError) else str(error).rstrip("."), 1000)
