@@ -3,13 +3,10 @@ PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.10 python3,$(
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: quickstart install test test-ci prove bench lint docs sample-text
+.PHONY: quickstart install test test-ci prove bench lint docs
 
 quickstart: $(INSTALLED)
 	$(BIN)/mindllm quickstart
-
-sample-text: $(INSTALLED)
-	$(BIN)/python run/sample_text.py
 
 install: $(INSTALLED)
 
@@ -43,5 +40,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@command -v g++ >/dev/null && command -v nm >/dev/null || \
 		{ echo "A rehearsal needs g++ and nm. On Debian or Ubuntu: apt install g++ binutils"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	@echo "Installing into .venv. That takes 3.5 GB and a few minutes."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
