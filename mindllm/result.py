@@ -1,5 +1,6 @@
 """What every operation returns."""
 
+import math
 from typing import Any
 
 
@@ -16,3 +17,12 @@ class Result(dict[str, Any]):
 
     def __str__(self) -> str:
         return self.summary
+
+
+def finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so these become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

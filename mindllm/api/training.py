@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from mindllm import checkpoint, data, host, launch, parallel, planning, storage
-from mindllm.errors import UserError
+from mindllm import checkpoint, data, launch, planning, storage
 from mindllm.job import ConfigSource, Job
 from mindllm.result import Result
 
@@ -16,8 +15,9 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         launch.serve_as_scheduler()
     settings = job.config
     world = job.start()
-    from mindllm.training import loop, resume
+    from mindllm.training import resume
     from mindllm.training.output_folder import OutputFolder
+    from mindllm.training.run import Run
 
     with OutputFolder(settings.output_dir, world).held() as output:
         resumed = resume.agree_on_start(settings, output)
@@ -26,7 +26,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         prepared = job.prepare(model)
         if world.rank == 0:
             data.publish(settings)
-        run = loop.Run(settings, output, prepared, model.tokenizer, resumed)
+        run = Run(settings, output, prepared, model.tokenizer, resumed)
         saver = checkpoint.Saver(
             settings,
             model.architecture,
@@ -59,11 +59,10 @@ def launch_training(
     rank_table: str | None = None,
 ) -> Result:
     """Prepare the data, then run this node's share of `train` under msrun. `workers` counts all nodes."""
-    if not host.is_linux():
-        raise UserError("launch needs Linux, as msrun does. Here, `mindllm train` runs in one process.")
+    launch.check_host()
     job = Job.load(config, overrides)
     job.check_trainable()
-    parallel.prepare_environment(job.config, workers or job.config.parallel.cards)  # before MindSpore is imported
+    job.prepare_environment(workers or job.config.parallel.cards)
     cluster = launch.Cluster.resolve(job.config.parallel.cards, nodes, node_rank, master_addr, master_port, rank_table)
     from mindllm.training import resume
 

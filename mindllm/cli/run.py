@@ -12,11 +12,11 @@ import mindllm
 from mindllm import console
 from mindllm.cli.arguments import parse
 from mindllm.errors import RunError, UserError
-from mindllm.result import Result
+from mindllm.result import Result, finite
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(parse(argv))
+    options = vars(parse(sys.argv[1:] if argv is None else argv))
     operation, as_json = getattr(mindllm, options.pop("operation")), options.pop("json")
     del options["command"]
     return execute(lambda: operation(**options), as_json)
@@ -32,7 +32,6 @@ def execute(operation: Callable[[], Result], as_json: bool = False) -> int:
 
 
 def _run(operation: Callable[[], Result], as_json: bool) -> int:
-    from mindllm.training.metrics import finite
 
     try:
         with _display(), _stdout_to_stderr():

@@ -1,30 +1,21 @@
 """The whole examination, and the one file that records it."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 
-from mindllm import __version__, parallel, storage
+from mindllm import __version__, host, launch, parallel, storage
 from mindllm.config import Config
 from mindllm.doctor.finding import Finding
 from mindllm.doctor.versions import check_versions
 from mindllm.families.architecture import Architecture
-from mindllm.result import Result
-from mindllm.training.metrics import finite
+from mindllm.result import Result, finite
 
 VERSION = 1
 
 
-def count_cards(config: Config) -> int:
-    if not parallel.uses_ascend(config):
-        return 0
-    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-    return len(list(Path("/dev").glob("davinci[0-9]*")) if visible is None else visible.replace(",", " ").split())
-
-
 def examine(config: Config, arch: Architecture | None) -> Result:
     """Versions and devices, and with an architecture, the trials."""
-    cards = count_cards(config)
+    cards = _count_cards(config)
     findings = list(check_versions(cards))
     if config.device == "ascend" and not cards:
         findings.append(Finding("cards", "FAILED", "`device` is ascend, but no card is visible; try `npu-smi info`"))
@@ -34,7 +25,9 @@ def examine(config: Config, arch: Architecture | None) -> Result:
         return _result([*findings, Finding("trials", "skipped", "give --config to try its model and layout")], None)
 
     folder = storage.local_path(config.output_dir) / "doctor"
-    if _passed(findings):
+    if not host.is_linux():
+        findings.append(Finding("trials", "skipped", "they need Linux"))
+    elif _passed(findings):
         from mindllm.doctor.devices import Examination
 
         findings += Examination(config, arch, cards, folder).findings()
@@ -44,6 +37,13 @@ def examine(config: Config, arch: Architecture | None) -> Result:
     header = {"version": VERSION, "mindllm": __version__, "config": config.model_dump(mode="json")}
     storage.write_json(folder / "report.json", finite(header | result))
     return result
+
+
+def _count_cards(config: Config) -> int:
+    if not parallel.uses_ascend(config):
+        return 0
+    visible = launch.visible_cards()
+    return len(list(Path("/dev").glob("davinci[0-9]*")) if visible is None else visible)
 
 
 def _passed(findings: list[Finding]) -> bool:

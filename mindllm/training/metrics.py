@@ -1,10 +1,11 @@
 """`metrics.jsonl`, one line for each optimizer step, and the same figures for the screen."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
+
+from mindllm.result import finite
 
 Record = dict[str, Any]
 
@@ -32,15 +33,6 @@ def _is_kept(line: bytes, last_step: int) -> bool:
         return line.endswith(b"\n") and json.loads(line)["step"] <= last_step
     except ValueError:  # The run died in mid-line.
         return False
-
-
-def finite(value: Any) -> Any:
-    """JSON has no infinity or NaN, so these become null."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def status_line(record: Record, cards: int, peak_bytes: int) -> str:

@@ -1,4 +1,4 @@
-"""How long a run lasts, and the learning rate of each of its steps."""
+"""How long a run lasts, what is due at each of its steps, and their learning rates."""
 
 import math
 from dataclasses import dataclass
@@ -47,6 +47,13 @@ class Schedule:
         if every == "epoch":
             return int(self.epoch(step)) > int(self.epoch(step - 1))
         return every is not None and step % every == 0
+
+    def saves_after(self, step: int) -> bool:
+        policy = self.config.checkpoint
+        return self.is_due(step, policy.every) or self.is_due(step, policy.keep_every)
+
+    def passes_over(self, step: int) -> bool:
+        return any(step in steps for steps in self.config.train.skipped_ranges)
 
     def learning_rate(self, step: int) -> float:
         optimizer, done, total, warmup = self.config.optimizer, step - 1, self.span, self.warmup

@@ -23,7 +23,7 @@ from mindllm.model.feed import decoder_inputs
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
 from mindllm.rehearsal.network import run_together
-from mindllm.training.loop import RunState
+from mindllm.training.state import RunState
 from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import RandomState, open_toy, rank_pieces
 from tests.inference.test_prompts import Bytes

@@ -2,7 +2,7 @@
 
 import json
 
-from mindllm.training.metrics import finite
+from mindllm.result import finite
 
 
 def line(step, **fields):

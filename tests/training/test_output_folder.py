@@ -49,7 +49,7 @@ def test_ranks_that_prepared_different_rows_do_not_train(tmp_path):
 
 
 def test_damage_that_one_rank_finds_sends_all_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "_changes", lambda *_: {})
+    monkeypatch.setattr(resume, "check_settings", lambda *_: None)
     for step in (100, 200):
         newest = save(history.step_folder(tmp_path, step), RandomState(open_toy("cpm").architecture), step, pp=2)
     flip_byte(newest / "first_moment-00001.safetensors")
