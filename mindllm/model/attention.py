@@ -34,7 +34,7 @@ class PlainAttention(Layer):
         self.add_mask = build.op(ops.Add(), f"{scores}, rows 1 queries keys")
         self.add_alibi = build.op(ops.Add(), f"{scores}, 1 heads queries keys")
         self.softmax = build.op(ops.Softmax(), scores)
-        self.on_cpu = build.on_cpu
+        self.is_flat = build.kernels.flat_softmax
         self.dropout = Dropout(build, name, arch.dropout, scores, {"heads": arch.heads, "keys": length})
         self.mix = build.op(ops.BatchMatMul(), "rows kv_heads queries keys, rows kv_heads keys head")
         self.length_first = build.op(ops.Transpose(), "rows heads length head")
@@ -47,7 +47,7 @@ class PlainAttention(Layer):
         scores = self.add_mask(self.cast(scores, ms.float32), mask)
         if alibi is not None:
             scores = self.add_alibi(scores, alibi)
-        if self.on_cpu:  # its gradient's sum is ten times quicker on two axes
+        if self.is_flat:
             scores = self.reshape(scores, (-1, scores.shape[-1]))
         weights = self.dropout(self.cast(self.reshape(self.softmax(scores), self.by_head), v.dtype), keys)
         mixed = self.mix(self.reshape(weights, self.grouped), self.heads_first(v, swap))

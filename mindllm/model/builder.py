@@ -26,7 +26,6 @@ class Builder:
     arch: Architecture
     parallel: ParallelConfig  # what the graph is split over; on CPU a rank's graph is whole
     kernels: Kernels
-    on_cpu: bool  # where a few operators are slow enough to be worth another form
     rank: int  # in that split
     rows: int  # in one micro-batch of the graph
     parameters: dict[str, ms.Parameter] = field(repr=False)
@@ -46,17 +45,7 @@ class Builder:
         kernels = choose_kernels(config, arch, world.chip)
         shapes = {name: spec.shape for name, spec in specs.items()}
         rank = world.rank if world.partitioned else 0
-        return cls(
-            config,
-            arch,
-            parallel,
-            kernels,
-            world.chip is None,
-            rank,
-            config.micro_batch * parallel.dp,
-            parameters,
-            shapes,
-        )
+        return cls(config, arch, parallel, kernels, rank, config.micro_batch * parallel.dp, parameters, shapes)
 
     def for_inference(self) -> "Builder":
         """The same parameters with no dropout, extra loss or recomputation."""

@@ -14,11 +14,11 @@ _CUBIC = 0.044715 * _LINEAR
 
 
 class GELU(Layer):
-    """The tanh form. The CPU's kernel is several times slower than the same function written with a sigmoid."""
+    """The tanh form."""
 
     def __init__(self, build: Builder, axes: str = "tokens mlp") -> None:
         super().__init__()
-        self.gelu = None if build.on_cpu else build.op(ops.GeLU(), axes)
+        self.gelu = None if build.kernels.sigmoid_gelu else build.op(ops.GeLU(), axes)
         self.mul, self.add, self.sigmoid = (build.op(op()) for op in (ops.Mul, ops.Add, ops.Sigmoid))
 
     def construct(self, x: Tensor) -> Tensor:

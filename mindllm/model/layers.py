@@ -127,7 +127,7 @@ class RMSNorm(Layer):
         fuses = build.kernels.rms_norm
         self.fused = build.op(RmsNorm(build.arch.norm_eps), "stream hidden, hidden") if fuses else None
         self.cast = build.op(ops.Cast())
-        self.unit = (QuickUnitRms if build.on_cpu and not build.recomputes else UnitRms)(build)
+        self.unit = (QuickUnitRms if build.kernels.rms_gradient and not build.recomputes else UnitRms)(build)
         self.scale = build.op(ops.Mul(), "stream hidden, hidden")
 
     def construct(self, x: Tensor) -> Tensor:

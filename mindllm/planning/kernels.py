@@ -1,4 +1,4 @@
-"""The one place that chooses between each fused Ascend kernel and its plain composition."""
+"""The one place that chooses between each plain composition and a quicker form: on Ascend, a fused kernel."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ ALIBI_ROWS = 1024  # for longer causal rows, flash attention takes only the last
 
 @dataclass(frozen=True)
 class Kernels:
-    """Which fused kernels a graph uses, and why any that was wanted is not."""
+    """Which quicker forms a graph uses, and why any fused kernel that was wanted is not."""
 
     flash_attention: bool = False
     rms_norm: bool = False
@@ -20,11 +20,21 @@ class Kernels:
     adamw: bool = False
     notices: tuple[str, ...] = ()
 
+    # On CPU, each of these is several times quicker than the form that a card runs.
+    adam: bool = False  # the Adam kernel, with the decay apart
+    sigmoid_gelu: bool = False  # GELU written with a sigmoid
+    flat_softmax: bool = False  # attention's softmax over two axes, not four
+    sum_by_rows: bool = False  # a matrix summed one axis at a time
+    rms_gradient: bool = False  # RMSNorm with a gradient of its own
+
+
+_ON_CPU = Kernels(adam=True, sigmoid_gelu=True, flat_softmax=True, sum_by_rows=True, rms_gradient=True)
+
 
 def choose_kernels(config: Config, arch: Architecture, chip: Chip | None) -> Kernels:
-    """`chip` is None on CPU, which has none of the kernels."""
+    """`chip` is None on CPU."""
     if chip is None:
-        return Kernels()
+        return _ON_CPU
     heads = arch.heads // config.parallel.mp
     # For each kernel that the model could use: its documented limits, and whether the run is within each.
     limits: dict[str, dict[str, bool]] = {

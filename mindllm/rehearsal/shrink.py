@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -45,7 +45,7 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
         parallel=parallel,
         data={"seq_length": length},
         train={"micro_batch": micro_batch, "global_batch": parallel.dp * micro_batch * micro_batches},
-        ascend={"fused": FusedConfig(**{name: on for name, on in asdict(kernels).items() if name != "notices"})},
+        ascend={"fused": FusedConfig(**{name: getattr(kernels, name) for name in FusedConfig.model_fields})},
     )
     notes = [
         f"Shrunk to {small.layers} layers of width {small.hidden} with {small.heads} heads, a vocabulary of "

@@ -38,7 +38,7 @@ class AdamW(Layer):
         self.lr, self.updates = control("lr"), control("updates", (1,), ms.int64)
         self.first_correction, self.second_correction = control("first_correction"), control("second_correction")
         self.kernel: Any = _mindspore.AdamW() if build.kernels.adamw else None
-        self.adam: Any = ops.Adam() if build.on_cpu else None
+        self.adam: Any = ops.Adam() if build.kernels.adam else None
         self.each, self.mul, self.cast, self.assign = ops.HyperMap(), ops.Mul(), ops.Cast(), ops.Assign()
         self.dtype = build.dtype
 
@@ -60,10 +60,10 @@ class AdamW(Layer):
         self.kernel(master, first, second, second, gradient, self.updates, *settings)
         return master
 
-    def on_cpu(
+    def with_adam(
         self, lr: Tensor, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float
     ) -> Tensor:
-        """The CPU's Adam is ten times quicker than `plain`. Both bias corrections fold into its rate and epsilon."""
+        """Both bias corrections fold into the kernel's rate and epsilon."""
         if decay:
             ops.assign(master, master * (1 - lr * decay))
         root = ops.sqrt(self.second_correction)
@@ -82,7 +82,7 @@ class AdamW(Layer):
         gradient: Tensor,
         decay: float,
     ) -> bool:
-        rule = self.fused if self.kernel is not None else self.plain if self.adam is None else self.on_cpu
+        rule = self.fused if self.kernel is not None else self.plain if self.adam is None else self.with_adam
         updated = rule(lr, master, first, second, self.mul(gradient, factor), decay)
         if self.has_masters:
             self.assign(weight, self.cast(updated, self.dtype))

@@ -51,7 +51,7 @@ class Step(Layer):
         self.no_figures = Tensor(np.zeros(self.objective.size, np.float32))
         self.saturation = Saturation() if world.saturates else None
         self.all_reduce = ops.AllReduce() if world.size > 1 else None
-        self.by_rows = build.on_cpu  # where a sum over all axes at once is ten times slower
+        self.by_rows = build.kernels.sum_by_rows
         self.each, self.square, self.sum = ops.HyperMap(), ops.Square(), ops.ReduceSum()
 
     def squared_norm(self, gradient: Tensor) -> Tensor:
