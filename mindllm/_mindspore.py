@@ -10,6 +10,11 @@ from mindspore.common.initializer import initializer
 from mindspore.ops import auto_generate
 from mindspore.ops.operations import math_ops, nn_ops
 
+try:
+    from mindspore.graph import api as _graph_api
+except ImportError:  # before MindSpore 2.9
+    from mindspore.common import api as _graph_api
+
 AdamW = auto_generate.AdamW
 FlashAttentionScore = nn_ops.FlashAttentionScore
 Muls = auto_generate.Muls
@@ -54,10 +59,10 @@ def start_simulated_communication() -> None:
 
 def compiled_graph(cell: nn.Cell) -> Any:
     """The cell's compiled graph as a MindIR message, without the parameters' values."""
-    from mindspore.graph.api import _cell_graph_executor
     from mindspore.train.mind_ir_pb2 import ModelProto
 
-    data = _cell_graph_executor._get_func_graph_proto(cell, cell.compile_phase, "mind_ir", incremental=True)
+    executor = _graph_api._cell_graph_executor
+    data = executor._get_func_graph_proto(cell, cell.compile_phase, "mind_ir", incremental=True)
     return ModelProto.FromString(data)
 
 
@@ -67,9 +72,7 @@ def communication_profile() -> Any:
 
 def ignore_entry_script() -> None:
     """The compile cache reads the entry script to see if it has changed, and fails under `python -c`."""
-    from mindspore.graph import api
-
-    api.entry_script_path = __file__
+    _graph_api.entry_script_path = __file__
 
 
 def soc_name() -> str:
@@ -80,10 +83,8 @@ def open_queue(
     name: str, source: Callable[[], Iterator[tuple[np.ndarray, ...]]], columns: dict[str, np.ndarray]
 ) -> Any:
     """Makes the card's data queue, and a sender of `source` to it. `columns` gives names, shapes and types."""
-    from mindspore.graph.api import _cell_graph_executor
-
     dataset = ms.dataset.GeneratorDataset(source, list(columns), shuffle=False, python_multiprocessing=False)
     sender = dataset.device_que(send_epoch_end=False, queue_name=name)
     types, shapes = [ms.Tensor(array).dtype for array in columns.values()], [array.shape for array in columns.values()]
-    _cell_graph_executor.init_dataset(name, 1, 1, types, shapes, dataset.input_indexs, phase="dataset")
+    _graph_api._cell_graph_executor.init_dataset(name, 1, 1, types, shapes, dataset.input_indexs, phase="dataset")
     return sender

@@ -10,9 +10,9 @@ import pytest
 import mindllm
 
 PRIVATE = {
-    "mindspore.graph.api:_cell_graph_executor._get_func_graph_proto": "incremental",
-    "mindspore.graph.api:_cell_graph_executor.init_dataset": "input_indexs",
-    "mindspore.graph.api:entry_script_path": None,
+    "mindllm._mindspore:_graph_api._cell_graph_executor._get_func_graph_proto": "incremental",
+    "mindllm._mindspore:_graph_api._cell_graph_executor.init_dataset": "input_indexs",
+    "mindllm._mindspore:_graph_api.entry_script_path": None,
     "mindspore.train.mind_ir_pb2:ModelProto": None,
     "mindspore.communication:GlobalComm.CHECK_ENVS": None,
     "mindspore.dataset:GeneratorDataset.device_que": None,

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from mindllm import host
 from mindllm.config.cluster import ParallelConfig
 from mindllm.planning.chips import Chip
 
@@ -57,6 +58,4 @@ class World:
             from mindspore import runtime
 
             return int(runtime.max_memory_allocated())
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return host.peak_memory()
