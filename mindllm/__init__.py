@@ -20,7 +20,7 @@ _HOMES = {
     "compile_graphs": "api.rehearsal",
     "diagnose": "api.checking",
     "evaluate": "api.inference",
-    "export": "api.inference",
+    "export": "api.exporting",
     "init": "api.starting",
     "launch_training": "api.training",
     "load_config": "compat",

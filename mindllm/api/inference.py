@@ -1,13 +1,11 @@
-"""Using a trained model: evaluation, generation and export."""
+"""Using a trained model: evaluation and generation."""
 
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from mindllm import checkpoint, console, launch, parallel, storage
+from mindllm import console, host, launch, parallel, storage
 from mindllm.errors import UserError
-from mindllm.families.family import Format
 from mindllm.inference.prompts import Prompter, Write, check_generation_layout
 from mindllm.inference.references import PREDICTIONS, References
 from mindllm.inference.report import evaluation_result
@@ -20,7 +18,7 @@ if TYPE_CHECKING:
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False) -> Result:
     """Loss and perplexity of each held-out source, and accuracy on ChID. With `generate`, also ROUGE and BLEU."""
-    job = _inference_job(config, overrides, generates=generate)
+    job = inference_job(config, overrides, generates=generate)
     model = job.open_newest()
     held_out = job.prepare(model).eval
     if not held_out:
@@ -53,7 +51,7 @@ def predict(
     stream: Write | None = None,
 ) -> Result:
     """Continue each prompt. With `chat`, a prompt is a user's turn. `stream` gets the text as it is generated."""
-    job = _inference_job(config, overrides, max_new_tokens, generates=True)
+    job = inference_job(config, overrides, max_new_tokens, generates=True)
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise UserError("There is nothing to continue. Give at least one prompt.")
@@ -77,84 +75,29 @@ def chat(
     """Hold one conversation. Each of `messages` is taken only once the one before has its reply."""
     if launch.is_under_msrun():  # the scheduler too, or it would wait for workers that have gone
         raise UserError("chat reads one terminal, so it cannot run under msrun. Start it alone, or use predict --chat.")
-    job = _inference_job(config, [*overrides, "generation.max_length=null"], max_new_tokens)
+    job = inference_job(config, [*overrides, "generation.max_length=null"], max_new_tokens)
     model = job.open_newest()
-    prompter, room = (
-        _prompter(job, model, chat=True),
-        model.architecture.positions - job.config.generation.max_new_tokens,
-    )
+    prompter = _prompter(job, model, chat=True)
+    room = model.architecture.positions - job.config.generation.max_new_tokens
     context = prompter.context(max(min(job.config.data.seq_length, room), 1), "The shortest conversation")
     outputs = list(prompter.converse(_runner(job, model).generator(1, context), messages, stream))
     return Result(f"Replies: {len(outputs)}.", outputs=outputs, weights=_origin(model))
 
 
-def export(
-    config: ConfigSource,
-    overrides: Sequence[str] = (),
-    *,
-    to: Format | Literal["llama", "mindir", "peft"],
-    out: str | os.PathLike[str],
-) -> Result:
-    """Write the newest checkpoint, else `model.weights`, in another format. Then read it back and compare.
-
-    An adapter is merged into its base, except for `peft`.
-    """
-    from mindllm.api.merge_check import check_merge
-    from mindllm.checkpoint.export import check_target
-
-    job = _inference_job(config, overrides) if to == "mindir" else Job.load(config, overrides)
-    stored = job.newest_weights()
-    weights, origin = stored if to == "peft" else checkpoint.for_inference(stored), storage.address(stored.folder)
-    notes, fields = [], dict[str, object](out=str(out), weights=origin)
-    with storage.new_folder(out, last="adapter_config.json" if to == "peft" else "config.json") as folder:
-        check_target(folder)
-        if stored.architecture.lora and to != "peft":
-            fields["max_logit_difference"] = difference = check_merge(stored, weights)
-            notes.append("The adapter is merged in.")
-            if difference is not None:
-                notes.append(f"On random tokens, merging moved no logit by more than {difference:.1e}.")
-        if to == "mindir":
-            fields["graph"] = storage.address(storage.local_path(out) / _export_graph(job, weights, folder).name)
-            outcome = f"{fields['graph']}. Loaded again, it gives the same logits."
-        else:
-            _export_tensors(job, weights, to, folder)
-            outcome = f"{out}. It reads back " + ("as the same adapter." if to == "peft" else "bit for bit.")
-    if stored.architecture.mtp_depth:
-        notes.append("The modules of multi-token prediction are left out.")
-    return Result("\n".join([f"Exported {origin} to {outcome}", *notes]), **fields)
-
-
-def _inference_job(
+def inference_job(
     config: ConfigSource, overrides: Sequence[str], max_new_tokens: int | None = None, *, generates: bool = False
 ) -> Job:
+    """The job as this process will run it. msrun's scheduler does not return from here."""
     if max_new_tokens is not None:
         overrides = [*overrides, f"generation.max_new_tokens={max_new_tokens}"]
     job = Job.load(config, overrides).for_this_process()
+    host.require_mindspore()  # before any download
     parallel.prepare_environment(job.config)
     if generates:
         check_generation_layout(job.config.parallel)
     if launch.is_scheduler():  # after the checks, because msrun waits for it, so a mistake must end it too
         launch.serve_as_scheduler()
     return job
-
-
-def _export_tensors(job: Job, weights: checkpoint.Weights, to: Format | Literal["llama", "peft"], out: Path) -> None:
-    from mindllm.checkpoint.export import as_llama, export_adapter, export_weights
-
-    tokenizer = job.tokenizer_if_any(weights)
-    if to == "peft":
-        export_adapter(weights, tokenizer, out)
-    elif to == "llama":
-        export_weights(as_llama(weights), tokenizer, "hf", out)
-    else:
-        export_weights(weights, tokenizer, to, out)
-
-
-def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
-    arch, world = job.architecture_of(weights), job.start()
-    from mindllm.inference.mindir import export_mindir
-
-    return export_mindir(job.config, arch, world, weights, out)
 
 
 def _origin(model: Model) -> str | None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mindllm import storage
-from mindllm.api.inference import evaluate, export, predict
+from mindllm.api.exporting import export
+from mindllm.api.inference import evaluate, predict
 from mindllm.api.training import train
 from mindllm.checkpoint import history
 from mindllm.compat.flags import Flag, override

@@ -53,6 +53,7 @@ class Generator:
     def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, int]]:
         """Each new token as it is chosen, after the index of its prompt. Each prompt must leave room for its reply."""
         randoms = [next(self._streams) for _ in prompts]
+        longest = [len(prompt) + self._settings.new_tokens(len(prompt)) for prompt in prompts]
         unfinished = {row: list(prompt) for row, prompt in enumerate(prompts)}
         for row, prompt in unfinished.items():  # a conversation need not be read again at each turn
             del self._cached[row][_shared_start(self._cached[row], prompt[:-1]) :]
@@ -63,9 +64,7 @@ class Generator:
                     raise RunError("The model's logits are not finite. Check the weights, or try train.precision=fp32.")
                 text = unfinished[row]
                 text.append(choose(logits[row], text, self._settings, randoms[row]))
-                if text[-1] in stop_ids or len(text) - len(prompts[row]) >= self._settings.new_tokens(
-                    len(prompts[row])
-                ):
+                if text[-1] in stop_ids or len(text) >= longest[row]:
                     del unfinished[row]
                 yield row, text[-1]
 

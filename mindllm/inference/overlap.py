@@ -27,7 +27,7 @@ class Overlap:
             from rouge_score.rouge_scorer import RougeScorer
             from sacrebleu.metrics.bleu import BLEU
         except ImportError as error:
-            raise UserError(f"ROUGE and BLEU need {error.name}. Install mindllm with its `eval` extra.") from error
+            raise UserError(f"ROUGE and BLEU need {error.name}. Run: pip install rouge-score sacrebleu") from error
         self._rouge, self._bleu = RougeScorer(_ROUGES, tokenizer=_Words()), BLEU(tokenize="zh")
         self._pairs, self._rouge_sums = 0, np.zeros(len(_ROUGES))
         self._ngrams, self._lengths = np.zeros((2, _BLEU_ORDER), int), np.zeros(2, int)

@@ -33,7 +33,6 @@ class Prompter:
     """Lays prompts out as training would, and decodes the replies. With `chat`, a prompt is a user's turn."""
 
     def __init__(self, config: Config, arch: Architecture, tokenizer: Tokenizer, *, chat: bool) -> None:
-        check_generation_layout(config.parallel)
         settings = config.generation
         if unknown := [id_ for id_ in settings.stop_ids if id_ >= arch.vocab]:
             raise UserError(f"generation.stop_ids: {unknown[0]} is outside the model's vocabulary of {arch.vocab}.")

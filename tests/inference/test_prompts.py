@@ -8,10 +8,11 @@ import pytest
 
 from mindllm import data
 from mindllm.config import Config
+from mindllm.config.cluster import ParallelConfig
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.inference.generation import Generator
-from mindllm.inference.prompts import Prompter
+from mindllm.inference.prompts import Prompter, check_generation_layout
 from mindllm.inference.references import References
 from mindllm.tokenizers import Tokenizer
 
@@ -109,7 +110,7 @@ def test_stop_ids_add_to_the_end_token():
 
 def test_only_mp_may_split_generation():
     with pytest.raises(UserError, match=r"parallel\.dp=1 parallel\.pp=1 parallel\.mp=4"):
-        setup(parallel={"dp": 2, "mp": 2})
+        check_generation_layout(ParallelConfig(dp=2, mp=2))
 
 
 def references_of(tmp_path, records):
