@@ -1,7 +1,4 @@
-"""Keeping twins and their objects alike. The bucket is the truth. For an ordinary path, nothing is transferred.
-
-A pattern is a path with `*`, `?`, `[]` or `**`. One that matches a folder takes all that lies beneath it.
-"""
+"""Keeping twins and their objects alike. The bucket is the truth. For an ordinary path, nothing is transferred."""
 
 import hashlib
 import os
@@ -9,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +13,7 @@ from mindllm import console
 from mindllm.errors import RunError, UserError
 from mindllm.storage.local import free_bytes, remove
 from mindllm.storage.locations import Location, address, cache_folder, local_path, url_of
+from mindllm.storage.patterns import literal_start, matches, on_disk
 from mindllm.storage.store import Version, store_of
 
 _THREADS = 8
@@ -118,22 +115,6 @@ def move(folder: Path, target: Path) -> None:
         folder.rename(target)
 
 
-def on_disk(patterns: Sequence[Path]) -> dict[Path, Version]:
-    """The files that match on this node."""
-    wanted = [Path(os.path.abspath(pattern)).parts for pattern in patterns]
-    folder, _, start = _literal_start([os.path.join(*parts) for parts in wanted]).rpartition("/")
-    found = {}
-    for parent, folders, names in os.walk(folder or "/", followlinks=True):
-        folders[:] = [name for name in folders if parent != (folder or "/") or name.startswith(start)]
-        for path in (Path(parent, name) for name in names):
-            if any(_matches(path.parts, pattern) for pattern in wanted):
-                try:
-                    found[path] = Version((status := path.stat()).st_size, status.st_mtime_ns)
-                except FileNotFoundError:  # another process has just moved it
-                    continue
-    return found
-
-
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """On the disk of the twins."""
@@ -173,7 +154,7 @@ def _download(prefix: str, due: dict[str, Version], staging: Path, last: str | N
         store_of(url).download(url, partial)
         if (found := partial.stat().st_size) != version.size:
             raise RunError(f"{url} arrived with {found:,} bytes instead of {version.size:,}. Is it being replaced?")
-        with partial.open("rb") as file:
+        with partial.open("r+b") as file:  # Windows syncs only a file that is open for writing.
             os.fsync(file.fileno())
         os.utime(partial, ns=(version.mtime_ns, version.mtime_ns))
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -198,7 +179,7 @@ def _delete(urls: Iterable[str]) -> None:
 
 def _objects(patterns: Sequence[Path]) -> dict[str, Version]:
     wanted, prefix = [address(pattern).split("/") for pattern in patterns], _prefix(patterns)
-    found = store_of(prefix).list(prefix, lambda url: any(_matches(url.split("/"), pattern) for pattern in wanted))
+    found = store_of(prefix).list(prefix, lambda url: any(matches(url.split("/"), pattern) for pattern in wanted))
     # Some tools mark a folder with an empty object of the same name.
     folders = {url[: slash.start()] for url in found for slash in re.finditer("/", url)}
     return {url: version for url, version in found.items() if version.size or url not in folders}
@@ -211,23 +192,8 @@ def _beneath(folder: Path) -> Sequence[str]:
 
 
 def _prefix(patterns: Sequence[Path]) -> str:
-    start = _literal_start([address(pattern) for pattern in patterns])
+    start = literal_start([address(pattern) for pattern in patterns])
     return start if start.count("/") > 2 else f"{start}/"
-
-
-def _literal_start(patterns: list[str]) -> str:
-    return re.split(r"[*?[]", os.path.commonprefix(patterns))[0]  # noqa: RUF071  # A key's prefix may end anywhere.
-
-
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As in a shell, a hidden name matches only where it is spelt out."""
-    if not pattern or not parts:
-        return not pattern and not any(part.startswith(".") for part in parts)
-    is_visible = not parts[0].startswith(".")
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:]) or (is_visible and _matches(parts[1:], pattern))
-    fits = parts[0] == pattern[0] or (is_visible and fnmatchcase(parts[0], pattern[0]))
-    return fits and _matches(parts[1:], pattern[1:])
 
 
 def _each(action: Callable[[_T], None], items: Iterable[_T]) -> None:

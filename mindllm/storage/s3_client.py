@@ -140,5 +140,5 @@ def _split(url: str) -> tuple[str, str]:
 
 def _version(entry: dict[str, Any]) -> Version:
     """Times may come in whole seconds. The ETag fills the fraction, and tells apart two versions of one second."""
-    fraction = zlib.crc32(entry.get("ETag", "").encode()) % 10**9
-    return Version(entry["Size"], int(entry["LastModified"].timestamp()) * 10**9 + fraction)
+    fraction = zlib.crc32(entry.get("ETag", "").encode()) % 10**6  # Not every disk keeps nanoseconds.
+    return Version(entry["Size"], int(entry["LastModified"].timestamp()) * 10**9 + fraction * 1000)

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
+from mindllm import host
 from mindllm.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)
 
 PAUSES = (1, 2, 4, 8, 15, *[30] * 19)  # seconds between attempts: ten minutes in all
 FIRST_CONTACT_PAUSES = (1, 2)  # a store that has never answered is more likely mistyped than down
+
+_BOTO3 = ">=1.36"  # as in the `obs` extra
 
 _T = TypeVar("_T")
 
@@ -115,10 +118,12 @@ def open_store(scheme: str) -> Store:
 
     if client := find_moxing():
         return Store(client)
-    try:
-        from mindllm.storage.s3_client import S3Client
-    except ImportError:
-        raise NoAccess(f'{scheme}:// needs boto3 outside ModelArts. In the checkout: pip install ".[obs]"') from None
+    if not ((found := host.installed("boto3")) and host.fits(found, _BOTO3)):
+        raise NoAccess(
+            f'Outside ModelArts, {scheme}:// needs boto3; found {found or "none"}. pip install "boto3{_BOTO3}"'
+        )
+    from mindllm.storage.s3_client import S3Client
+
     return Store(S3Client(scheme))
 
 

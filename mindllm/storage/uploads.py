@@ -11,6 +11,7 @@ from mindllm import console
 from mindllm.errors import RunError, UserError
 from mindllm.storage import mirror
 from mindllm.storage.locations import Location, address, local_path, url_of
+from mindllm.storage.patterns import on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Uploader:
 
     def __enter__(self) -> "Uploader":
         if self._patterns:
-            self._sent = mirror.on_disk(self._patterns)
+            self._sent = on_disk(self._patterns)
             threading.Thread(target=self._repeat, name="uploader", daemon=True).start()
         return self
 
@@ -75,7 +76,7 @@ class Uploader:
         if not self._patterns:
             return
         with self._turn, mirror.scratch_folder() as scratch:
-            now, copies = mirror.on_disk(self._patterns), {}
+            now, copies = on_disk(self._patterns), {}
             for number, (path, version) in enumerate(now.items()):
                 if self._sent.get(path) != version:
                     with suppress(FileNotFoundError):  # The profiler clears up after itself.

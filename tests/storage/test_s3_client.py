@@ -1,7 +1,6 @@
 """Addressing and credentials. No request is sent, but to a stand-in for the metadata service."""
 
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote
@@ -112,10 +111,10 @@ def test_a_secret_in_a_url_is_refused_and_not_repeated(tiny_recipe, key):
     assert SECRET not in str(error.value)
 
 
-def test_without_boto3_the_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "mindllm.storage.s3_client")
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(UserError, match=r"\.\[obs\]"):
+@pytest.mark.parametrize("found", [None, "1.28.0"])
+def test_without_a_recent_boto3_the_remedy_is_named(monkeypatch, found):
+    monkeypatch.setattr("mindllm.host.installed", lambda _: found)
+    with pytest.raises(UserError, match=f'found {found or "none"}. pip install "boto3>='):
         open_store("s3")
 
 
