@@ -30,6 +30,7 @@ def boot(
     checkpoint_url: str | None = None,
 ) -> Result:
     """Start msrun once for this node, unless this process is already one of msrun's."""
+    launch.check_host()
     node = modelarts.Node.here()
     if node.card and not launch.is_under_msrun():
         return Result("The process of this node's first card starts all its workers, so this one has nothing to do.")

@@ -12,7 +12,7 @@ from mindllm.rehearsal.comparison import relative_difference
 from mindllm.rehearsal.reference import Outcome
 
 # Relative bounds: on the loss and the gradient norm, and on each tensor's gradient and update.
-BOUNDS = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 2e-2), "bf16": (4e-2, 1.6e-1)}
+_BOUNDS = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 2e-2), "bf16": (4e-2, 1.6e-1)}
 
 
 def compare(
@@ -24,7 +24,7 @@ def compare(
     norm = max(relative_difference(ours.grad_norm, theirs.grad_norm) for ours, theirs in pairs)
     errors = _tensor_errors([piece for rank in ranks for piece in rank.steps[-1].pieces], reference[-1].pieces, start)
     worst = max(errors, key=errors.__getitem__)
-    scalar_bound, tensor_bound = BOUNDS[precision]
+    scalar_bound, tensor_bound = _BOUNDS[precision]
     detail = (
         f"the loss differs by {loss:.1e} and the gradient norm by {norm:.1e} (bound {scalar_bound:g}); "
         f"of the tensors, the {worst} differs most, by {errors[worst]:.1e} (bound {tensor_bound:g})"

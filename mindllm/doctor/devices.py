@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mindllm import console
+from mindllm import console, host
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.config.cluster import FusedConfig, ParallelConfig
@@ -20,7 +20,7 @@ from mindllm.rehearsal.costs import compile_report
 from mindllm.rehearsal.reference import for_comparison, one_device
 from mindllm.rehearsal.shrink import changed, describe, shrink
 
-CPU_WORKERS = 2
+_CPU_WORKERS = 2
 _DROPOUT = 0.1
 
 
@@ -40,7 +40,7 @@ class Examination:
 
     def layout(self) -> Iterator[Finding]:
         config = self.config if self.cards else _for_cpu(self.config)
-        config, arch, _ = shrink(config, self.arch, self.cards or CPU_WORKERS)
+        config, arch, _ = shrink(config, self.arch, self.cards or _CPU_WORKERS)
         config, arch = for_comparison(config), replace(arch, dropout=arch.dropout or _DROPOUT)
         tried, asked = (f"{describe(c.parallel)} in {c.train.precision}" for c in (config, self.config))
         if tried != asked:
@@ -93,18 +93,24 @@ class Examination:
         else:
             yield Finding("memory", "skipped", "the layout's trial did not run")
             return
+        size = "at full size" if is_full_size else "shrunken"
+        if reason := host.why_no_rehearsal():
+            measured = max(rank.peak_bytes for rank in ranks)
+            detail = f"measured {measured / GIB:.3g} GiB. There is no prediction: {reason}"
+            yield Finding(f"memory of the fullest rank, {size}", "note", detail, {"measured_bytes": measured})
+            return
         for cost in compile_report(config, arch, self.folder / "graphs").ranks:
             measured, predicted = ranks[cost.rank].peak_bytes, cost.memory.peak
             detail = f"measured {measured / GIB:.3g} GiB, predicted {predicted / GIB:.3g} GiB"
             if not self.cards:
                 detail += "; on CPU the measure is the whole process, so the two are not comparable"
-            subject = f"memory of stage {cost.stage}, {'at full size' if is_full_size else 'shrunken'}"
-            yield Finding(subject, "note", detail, {"measured_bytes": measured, "predicted_bytes": predicted})
+            figures: dict[str, object] = {"measured_bytes": measured, "predicted_bytes": predicted}
+            yield Finding(f"memory of stage {cost.stage}, {size}", "note", detail, figures)
 
 
 def _for_cpu(config: Config) -> Config:
     precision = "fp32" if config.train.precision == "fp32" else "fp16"
-    layout = ParallelConfig(dp=min(config.parallel.cards, CPU_WORKERS), recompute=config.parallel.recompute)
+    layout = ParallelConfig(dp=min(config.parallel.cards, _CPU_WORKERS), recompute=config.parallel.recompute)
     rows = config.micro_batch
     train = {"precision": precision, "micro_batch": rows, "global_batch": layout.dp * rows * config.accumulation}
     return changed(config, parallel=layout, train=train)

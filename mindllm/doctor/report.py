@@ -7,6 +7,7 @@ from mindllm import __version__, host, launch, parallel, storage
 from mindllm.config import Config
 from mindllm.doctor.finding import Finding
 from mindllm.doctor.versions import check_versions
+from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
 from mindllm.result import Result, finite
 
@@ -25,6 +26,10 @@ def examine(config: Config, arch: Architecture | None) -> Result:
         return _result([*findings, Finding("trials", "skipped", "give --config to try its model and layout")], None)
 
     folder = storage.local_path(config.output_dir) / "doctor"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write the report in {folder}: {error.strerror}. Choose another output_dir.") from error
     if not host.is_linux():
         findings.append(Finding("trials", "skipped", "they need Linux"))
     elif _passed(findings):

@@ -3,7 +3,6 @@
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -31,7 +30,6 @@ class RankTrial:
 
 def run_trial(config: Config, arch: Architecture, log_dir: Path, keep_state: bool = True) -> list[RankTrial]:
     """Raises RunError, with the end of the log, if a process fails."""
-    log_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mindllm-") as folder, console.phase(f"Trial: {log_dir.name}"):
         Path(folder, "request").write_bytes(pickle.dumps((config, arch, keep_state)))
         _run_processes(config.parallel.cards, ["-c", f"import {__name__} as trial; trial.work()", folder], log_dir)
@@ -39,16 +37,12 @@ def run_trial(config: Config, arch: Architecture, log_dir: Path, keep_state: boo
 
 
 def _run_processes(workers: int, arguments: list[str], log_dir: Path) -> None:
-    if workers > 1:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-        launch.run_workers(launch.Cluster(workers, master_port=port), arguments, log_dir)
+    if workers == 1:
+        launch.run_alone(arguments, log_dir)
         return
-    log = log_dir / "worker_0.log"
-    with log.open("wb") as file:
-        status = subprocess.call([sys.executable, *arguments], stdout=file, stderr=file, env=launch.environment())
-    if status:
-        raise launch.WorkerFailed("0", status, log)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch.run_workers(launch.Cluster(workers, master_port=port), arguments, log_dir)
 
 
 def work() -> None:

@@ -8,31 +8,26 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 
 from mindllm.doctor.finding import Finding
+from mindllm.host import SUPPORTED_MINDSPORE, fits, installed, why_no_rehearsal
 
-REQUIRED = {"python": ">=3.10,<3.13", "numpy": "<2", "mindspore": ">=2.7"}
-TESTED_MINDSPORE = "==2.10.*"
-DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
+REQUIRED = {"python": ">=3.10,<3.13", "numpy": "<2", "mindspore": SUPPORTED_MINDSPORE}
+_DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
 
 
 def check_versions(cards: int) -> Iterator[Finding]:
     for name, required in REQUIRED.items():
-        found = platform.python_version() if name == "python" else _installed(name)
-        yield _compare(name, found, required, "mindllm")
-    if mindspore := _installed("mindspore"):
-        if not _fits(mindspore, TESTED_MINDSPORE):
-            yield Finding("mindspore", "note", f"mindllm is tested with {TESTED_MINDSPORE}, which `rehearse` needs")
+        found = platform.python_version() if name == "python" else installed(name)
+        detail = f"found {found or 'none'}; mindllm requires {required}"
+        yield Finding.judged(name, found is not None and fits(found, required), detail, found=found)
+    if mindspore := installed("mindspore"):
+        if reason := why_no_rehearsal():
+            yield Finding("rehearsal", "note", reason)
         yield _cann(mindspore, cards)
         yield from _mindformers(mindspore)
     if cards:
-        yield Finding("driver", "note", f"found {_version_in(DRIVER_INFO) or f'no version in {DRIVER_INFO}'}")
-
-
-def _compare(subject: str, found: str | None, required: str, by: str) -> Finding:
-    detail = f"found {found or 'none'}; {by} requires {required}"
-    return Finding.judged(subject, found is not None and _fits(found, required), detail, found=found)
+        yield Finding("driver", "note", f"found {_version_in(_DRIVER_INFO) or f'no version in {_DRIVER_INFO}'}")
 
 
 def _cann(mindspore: str, cards: int) -> Finding:
@@ -58,21 +53,10 @@ def accepted_cann() -> list[str]:
 
 def _mindformers(mindspore: str) -> Iterator[Finding]:
     """Each MindFormers release is made for one MindSpore. Training does not use it, so a mismatch is a note."""
-    if version := _installed("mindformers"):
+    if version := installed("mindformers"):
         for requirement in map(Requirement, metadata.requires("mindformers") or []):
-            if requirement.name == "mindspore" and not _fits(mindspore, str(requirement.specifier)):
+            if requirement.name == "mindspore" and not fits(mindspore, str(requirement.specifier)):
                 yield Finding("mindformers", "note", f"{version} requires {requirement}; found {mindspore}")
-
-
-def _fits(version: str, required: str) -> bool:
-    return SpecifierSet(required).contains(version.rstrip("+"), prereleases=True)
-
-
-def _installed(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _version_in(path: Path) -> str | None:

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from mindllm.errors import UserError
 
-DEFAULT_PORT = 8118
+
+def visible_cards() -> list[str] | None:
+    """The cards that the user has confined this node's processes to, if so."""
+    listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    return None if listed is None else listed.replace(",", " ").split()
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Cluster:
     nodes: int = 1
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
-    master_port: int = DEFAULT_PORT
+    master_port: int = 8118
     rank_table: str | None = None
 
     @property
@@ -37,8 +41,8 @@ class Cluster:
     ) -> "Cluster":
         """Fill in what was not given from the environment, and refuse a job that could only hang."""
         master_addr = master_addr or os.environ.get("MASTER_ADDR")
-        port = str(os.environ.get("MASTER_PORT") or DEFAULT_PORT if master_port is None else master_port)
-        if workers % nodes:
+        port = str((os.environ.get("MASTER_PORT") or cls.master_port) if master_port is None else master_port)
+        if nodes < 1 or workers % nodes:
             raise UserError(f"{workers} workers cannot be shared evenly by {nodes} nodes. Change --nodes.")
         if nodes > 1 and (node_rank is None or not master_addr):
             raise UserError("On several nodes, give --node-rank, and node 0's address in --master-addr or MASTER_ADDR.")
@@ -65,11 +69,10 @@ class Cluster:
         return [f"--{name}={value}" for name, value in flags.items() if value is not None]
 
     def _check_cards(self) -> None:
-        visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-        if visible is not None and (cards := len(visible.replace(",", " ").split())) < len(self.local_ranks):
+        if (cards := visible_cards()) is not None and len(cards) < len(self.local_ranks):
             raise UserError(
-                f"This node runs {len(self.local_ranks)} workers, but ASCEND_RT_VISIBLE_DEVICES={visible} shows "
-                f"{cards} of its cards. List more cards, or choose a smaller layout."
+                f"This node runs {len(self.local_ranks)} workers, but ASCEND_RT_VISIBLE_DEVICES={','.join(cards)} "
+                f"shows {len(cards)} of its cards. List more cards, or choose a smaller layout."
             )
 
     def _check_rank_table(self) -> None:
@@ -80,7 +83,7 @@ class Cluster:
             ranks = [sorted(int(device["rank_id"]) for device in server["device"]) for server in servers]
         except OSError as error:
             raise UserError(f"{self.rank_table}: cannot read the rank table: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise UserError(
                 f"{self.rank_table}: this is not a rank table ({type(error).__name__}: {error}). It must be JSON with "
                 "a `server_list`, each entry of which has a `device` list with a `rank_id` for each card."

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from mindllm import console
-from mindllm.errors import RunError
+from mindllm import console, host
+from mindllm.errors import RunError, UserError
 from mindllm.launch.cluster import Cluster
 
 logger = logging.getLogger(__name__)
@@ -51,8 +51,15 @@ class WorkerFailed(RunError):
         super().__init__(f"{who} ended first, with {how}.{hint} The end of {log}:\n{_last_words(log)}")
 
 
+def check_host() -> None:
+    if not host.is_linux():
+        raise UserError("Launching workers needs Linux, as msrun does. Here, `mindllm train` runs in one process.")
+    host.require_mindspore()
+
+
 def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path) -> None:
     """Run `python ARGUMENTS` as each of this node's ranks. When this returns or raises, none of them is left."""
+    check_host()
     log_dir.mkdir(parents=True, exist_ok=True)
     running: dict[str, int] = {}  # process ids, by rank
     with _adopting_orphans(), tempfile.TemporaryDirectory(prefix="mindllm-") as roll:
@@ -66,7 +73,16 @@ def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path) -> No
             _kill(list(running.values()))
 
 
-def environment() -> dict[str, str]:
+def run_alone(arguments: Sequence[str], log_dir: Path) -> None:
+    """As `run_workers`, for a job of one rank, which needs no msrun."""
+    log_dir.mkdir(parents=True, exist_ok=True)
+    with _log(log_dir, "0").open("wb") as file:
+        status = subprocess.call([sys.executable, *arguments], stdout=file, stderr=file, env=_environment())
+    if status:
+        raise WorkerFailed("0", status, _log(log_dir, "0"))
+
+
+def _environment() -> dict[str, str]:
     """For a child that is to find this interpreter and this mindllm, installed or not."""
     return os.environ | {
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]),
@@ -83,7 +99,7 @@ def _run_msrun(cluster: Cluster, arguments: Sequence[str], log_dir: Path, roll: 
     with log.open("wb") as file:
         status = subprocess.call(
             [*msrun, *worker, sys.executable, *arguments],
-            env=environment(),
+            env=_environment(),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -115,6 +131,7 @@ def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path) -> None:
                 if status in _STOPPED:
                     stopped = status
                 elif status and (name != _SCHEDULER or cluster.node_rank == 0):
+                    # A second node on the master's machine is given a scheduler too, which cannot take the port.
                     raise WorkerFailed(name, status, _log(log_dir, name))
                 _kill([running.pop(name)])
             for line in shown:

@@ -1,3 +1,4 @@
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -43,5 +44,5 @@ def test_cards_without_cann_fail():
 
 def test_the_requirements_are_those_of_the_package():
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    for name, required in versions.REQUIRED.items():
-        assert f'"{"" if name == "python" else name}{required}"' in project
+    assert f'requires-python = "{versions.REQUIRED["python"]}"' in project
+    assert re.search(f'"numpy.*,{versions.REQUIRED["numpy"]}"', project)

@@ -8,7 +8,8 @@ import time
 import psutil
 import pytest
 
-from mindllm.launch import Cluster, WorkerFailed, run_workers
+from mindllm.launch import Cluster, run_workers
+from mindllm.launch.supervisor import WorkerFailed
 
 # Every process notes its id in the folder that it is given, and waits until all have.
 PROLOGUE = """

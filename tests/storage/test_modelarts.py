@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mindllm import launch
 from mindllm.api import modelarts as api
 from mindllm.checkpoint import latest_checkpoint
 from mindllm.cli.modelarts import main
@@ -160,7 +159,7 @@ class Platform(ExitStack):
 
     def start(self, disk, variables, *arguments, program=(sys.executable,)):
         disk.mkdir(exist_ok=True)
-        variables = variables | {"MINDLLM_CACHE": disk, "PATH": launch.environment()["PATH"]}
+        variables = variables | {"MINDLLM_CACHE": disk, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         process = subprocess.Popen(
             [*program, *self.arguments, *arguments],
             env=os.environ | {name: str(value) for name, value in variables.items()},
