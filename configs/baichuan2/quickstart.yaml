@@ -1,4 +1,4 @@
-# A small Baichuan2 that learns from Python's language reference in minutes on a CPU: `mindllm quickstart`.
+# Pretraining of a small Baichuan2, on a CPU. `mindllm init` writes its sample text, Python's language reference.
 output_dir: output/quickstart
 model:
   family: baichuan2

@@ -1,4 +1,4 @@
-# Fine-tunes a real pretrained model with CPM's architecture on a CPU. `mindllm quickstart` writes the data.
+# Full fine-tuning of DistilGPT2, on a CPU. It has CPM's architecture. `mindllm init` writes its sample text.
 output_dir: output/distilgpt2
 model:
   weights: distilbert/distilgpt2

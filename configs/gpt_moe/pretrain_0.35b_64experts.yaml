@@ -1,4 +1,4 @@
-# Pre-training of GPT-MoE with 64 experts, 6.7B parameters in all, on one node of eight 64 GB cards.
+# Pretraining of GPT-MoE with 64 experts, 6.7B parameters in all, on one node of eight 64 GB cards.
 # Each card holds eight experts of every second layer.
 output_dir: output/gpt_moe_0.35b_64
 chip: 910B2

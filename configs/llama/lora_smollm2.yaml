@@ -1,4 +1,4 @@
-# Tunes a real chat model with LoRA on a CPU. `python run/sample_instructions.py` writes the data.
+# LoRA on SmolLM2-135M-Instruct, on a CPU. `mindllm init` writes its sample conversations.
 output_dir: output/smollm2_lora
 model:
   weights: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -7,8 +7,8 @@ lora:
   alpha: 16
   targets: [query, value]
 data:
-  train: [output/sample_instructions/train.jsonl]
-  eval: [output/sample_instructions/held_out.jsonl]
+  train: [output/sample_conversations/train.jsonl]
+  eval: [output/sample_conversations/held_out.jsonl]
   seq_length: 80
   packing: false
 train:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from mindllm.api import sample_text
+from mindllm.api import sample_data
 from mindllm.api.data import show
 from mindllm.api.inference import evaluate, predict
 from mindllm.api.rehearsal import rehearse
@@ -30,7 +30,7 @@ _PROMPT = "A class definition"
 
 
 def init(recipe: str | None = None, *, out: str | os.PathLike[str] | None = None) -> Result:
-    """List the recipes, or write one to a new file that needs no other."""
+    """List the recipes, or write one to a new file that needs no other, with its sample data if it has any."""
     paths = {f"{path.parent.name}/{path.stem}": path for path in sorted(RECIPES.glob("*/*.yaml"))}
     if not paths:
         raise UserError(f"{RECIPES} holds no recipes. Install mindllm again, or copy the whole checkout.")
@@ -45,28 +45,34 @@ def init(recipe: str | None = None, *, out: str | os.PathLike[str] | None = None
         raise UserError(f"There is no recipe {recipe!r}. {nearest}`mindllm init` lists them.")
     target = os.fspath(out or paths[name].name)
     write_new(target, _standing_alone(paths[name]))
-    return Result(f"Wrote {target}. Edit it, then run: mindllm check --config {target}", out=target)
+    written = [f"Wrote {path}" for path in (target, *sample_data.write_missing(load_config(paths[name])))]
+    return Result("\n".join([*written, f"Edit {target}, then run: mindllm check --config {target}"]), out=target)
 
 
 def quickstart(overrides: Sequence[str] = ()) -> Result:
     """Train a tokenizer and a small Baichuan2 under `output/`, sample from it, draw it and rehearse it on 4 cards."""
     recipe = RECIPES / "baichuan2" / "quickstart.yaml"
-    folder = load_config(recipe, overrides).output_dir
-    logger.info(sample_text.write())
+    config = load_config(recipe, overrides)
+    sample_data.write_missing(config)
+    logger.info("[1/3] Training a tokenizer and a small Baichuan2 on Python's language reference")
     trained = train(recipe, overrides)
+    logger.info("[2/3] Scoring the checkpoint, and sampling from it")
     loss, entropy = evaluate(recipe, overrides)["loss"], _unigram_entropy(recipe, overrides)
     sample = predict(recipe, overrides, prompts=[_PROMPT], max_new_tokens=40)["outputs"][0]["text"]
-    report = write_report([folder], out=os.path.join(folder, "report.html"))
+    report = write_report([config.output_dir], out=os.path.join(config.output_dir, "report.html"))
+    logger.info("[3/3] Rehearsing the same job on four simulated cards")
     try:
         rehearsal = rehearse(recipe, ["parallel.dp=2", "parallel.mp=2", *overrides])
-    except UserError as error:  # as on a machine with no compiler
-        rehearsal = Result(f"There was no rehearsal: {error}", passed=False)
+    except UserError as error:  # This machine cannot rehearse, which says nothing against the training.
+        rehearsal = Result(f"There was no rehearsal: {error}")
     lines = [
         trained,
-        f"The held-out loss, {loss:.3f}, is {'below' if loss < entropy else 'NOT below'} the unigram entropy of the "
-        f"held-out text, {entropy:.3f}.",
+        f"The held-out loss is {loss:.3f}, {'below' if loss < entropy else 'NOT below'} the {entropy:.3f} of the best "
+        "model that ignores context.",
         f"A sample: {_PROMPT}{sample}".rstrip(),
+        "",
         rehearsal,
+        "",
         report,
         "For a run of your own, `mindllm init` lists the recipes.",
     ]

@@ -29,6 +29,17 @@ def test_the_command_writes_a_recipe_once(cli, tmp_path):
     assert (tmp_path / "quickstart.yaml").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["baichuan2/quickstart", "gpt2/finetune_distilgpt2", "llama/lora_smollm2"])
+def test_a_recipe_for_a_cpu_comes_with_its_data_and_overwrites_none(name):
+    data = mindllm.load_config(mindllm.init(name)["out"]).data
+    train, held_out = Path(data.train[0].path), Path(data.eval[0].path)
+    trained, unseen = (set(path.read_text().splitlines()) for path in (train, held_out))
+    assert len(trained) > 5 * len(unseen) > 50 and not trained & unseen
+    train.write_text("mine")
+    mindllm.init(name, out="again.yaml")
+    assert train.read_text() == "mine"
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("qwen/finetune_7b", "Did you mean qwen2/finetune_7b_64gb"), ("../setup", "no recipe"), (None, "Name the recipe")],
@@ -41,6 +52,8 @@ def test_a_wrong_name_writes_nothing(tmp_path, name, message):
 
 @pytest.mark.ci
 def test_the_quick_start_beats_the_unigram_entropy_and_rehearses(cli, tmp_path):
-    result = cli("quickstart", "--json").json
+    done = cli("quickstart", "--json")
+    result = done.json
+    assert "Replaying" in done.stderr
     assert result["passed"] and result["eval_loss"] < result["unigram_entropy"] - 1
     assert "Held-out loss" in (tmp_path / result["report"]).read_text()

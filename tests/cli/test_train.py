@@ -67,7 +67,7 @@ def test_a_run_stuck_at_the_lowest_scale_stops_and_says_why(cli, tiny_recipe, tm
 @pytest.mark.ci
 def test_fine_tuning_distilgpt2_lowers_its_held_out_loss(cli, tmp_path, read_metrics):
     settings = ["--config", ROOT / "configs/gpt2/finetune_distilgpt2.yaml", "--json"]
-    cli(program=[ROOT / "run/sample_text.py"], cwd=tmp_path)
+    cli("init", "gpt2/finetune_distilgpt2", cwd=tmp_path)
     held_out = tmp_path / "output/sample_text/held_out.jsonl"
     held_out.write_text("".join(held_out.read_text().splitlines(keepends=True)[:6]))
     before = cli("eval", *settings, cwd=tmp_path).json["loss"]

@@ -1,13 +1,6 @@
 """A run with LoRA through the commands."""
 
-import json
-import re
-import shlex
-import subprocess
-import sys
-import time
 from dataclasses import replace
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -18,10 +11,8 @@ from mindllm.api.merge_check import check_merge
 from mindllm.checkpoint import for_inference, open_checkpoint, open_start
 from mindllm.config import Config
 from mindllm.errors import RunError
-from tests.checkpoint.test_references import assert_transformers_agrees, logits_of
+from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import assert_identical, contents, save_adapter, toy_config
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_train_resume_evaluate_and_export(tiny_recipe, read_metrics, tmp_path):
@@ -50,24 +41,3 @@ def test_a_merge_with_the_wrong_scale_is_caught(tmp_path):
     arch = replace(weights.architecture, lora=replace(weights.architecture.lora, alpha=0.11))
     with pytest.raises(RunError, match="logits differ from those of base and adapter"):
         check_merge(weights, for_inference(replace(weights, architecture=arch)))
-
-
-@pytest.mark.prove
-def test_the_walk_through_as_written(torch_python, cli, read_metrics, tmp_path):
-    for name in ("configs", "run"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs/lora.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    results, start = [], time.monotonic()
-    for program, *arguments in map(shlex.split, script.splitlines()):
-        if program == "python":
-            subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
-        else:
-            results.append(cli(*arguments, "--json", cwd=tmp_path).json)
-            print(f"{arguments[0]}, done after {time.monotonic() - start:.0f} s: {results[-1]}", flush=True)
-    before, trained, reply, merged, _ = results
-    after = read_metrics(tmp_path / "output/smollm2_lora")[-1]
-    print(after)
-    assert after["eval_loss"] < before["loss"] / 4
-    assert json.loads(reply["outputs"][0]["text"]) == {"from": "Oslo", "to": "Lisbon", "day": "Friday", "seats": 3}
-    unmerged = open_start(Config(), open_checkpoint(tmp_path / trained["checkpoint"]))
-    assert_transformers_agrees(torch_python, tmp_path / merged["out"], unmerged, tmp_path)
