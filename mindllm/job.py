@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mindllm import checkpoint, console, data, host, parallel, planning, storage
-from mindllm.compat import load_with_origins
+from mindllm.compat import translate
 from mindllm.config import Config, dump_config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.loading import Origins, with_overrides
 from mindllm.config.model import ModelConfig
+from mindllm.data.files import MissingSource, locate
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
 from mindllm.families.architecture import Architecture
@@ -24,7 +26,7 @@ from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 logger = logging.getLogger(__name__)
 
 ConfigSource = Config | str | os.PathLike[str]
-ASSUMED_VOCAB = 32000
+_ASSUMED_VOCAB = 32000
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,13 @@ class Job:
     config: Config
     origins: Origins
 
-    def __post_init__(self) -> None:
-        """A malformed URL may hold a secret, so it is refused before anything shows or saves the config."""
-        config, sources = self.config, self.config.data.train + self.config.data.eval
-        weights = (config.model.weights, config.model.strategy, config.lora and config.lora.weights)
-        for location in (config.output_dir, config.tokenizer.path, *weights, *(source.path for source in sources)):
-            storage.local_path(location or "")
-
     @classmethod
-    def load(cls, source: ConfigSource, overrides: Sequence[str] = ()) -> "Job":
+    def load(cls, source: ConfigSource, overrides: Sequence[str] = (), *, list_idle_keys: bool = False) -> "Job":
         if isinstance(source, Config):
             return cls(*with_overrides(source, overrides))
-        return cls(*load_with_origins(source, overrides))
+        translation = translate(source, overrides)
+        translation.report(in_full=list_idle_keys)
+        return cls(translation.config, translation.origins)
 
     def sketch(self) -> tuple[Architecture | None, list[str]]:
         """The architecture, as far as it is known without downloading or training anything, and what was not seen.
@@ -64,14 +61,16 @@ class Job:
         model, tokenizer, notes = self.config.model, self.config.tokenizer, []
         stored = checkpoint.peek_start(self.config)
         if model.weights and stored is None:
-            notes.append(f"the weights {model.weights} are not on this machine yet")
+            absent = f"the weights {model.weights} are not on this machine yet"
             if not (model.family and (model.size or model.layers)):
-                return None, [*notes, "without them, or model.family and model.size, the layout cannot be checked"]
+                remedy = "Add model.family and model.size, such as baichuan2 and 7b"
+                return None, [f"{absent}, so their shape is unknown. {remedy}"]
+            notes.append(absent)
         vocab = tokenizer.train_vocab
         if data.tokenizer_is_here(self.config):
             vocab = self._tokenizer(stored, None).vocab_size
         if not (vocab or stored or model.vocab or model.size):
-            vocab = ASSUMED_VOCAB
+            vocab = _ASSUMED_VOCAB
             notes.append(f"with no tokenizer and no model.vocab, a vocabulary of {vocab:,} is assumed")
         return self._architecture(stored, vocab), notes
 
@@ -79,9 +78,9 @@ class Job:
         """The sketch, for work that needs a shape but no weights."""
         arch, notes = self.sketch()
         if arch is None:
-            raise UserError(self.origins.describe("model.weights", "; ".join(notes)))
+            raise UserError(self.origins.describe("model.weights", f"{notes[0]}."))
         for note in notes:
-            logger.info(note)
+            logger.info("Note: %s", note)
         return arch
 
     def open(self, resumed: checkpoint.Weights | None = None) -> Model:
@@ -127,7 +126,7 @@ class Job:
             tokenizer = load_tokenizer(weights.folder, weights.architecture.family)
         else:
             logger.warning("%s holds no tokenizer. To include one, set tokenizer.path.", weights.folder)
-        with self._placed_in("model"):
+        with self.origins.placing("model"):
             vocab = tokenizer.vocab_size if tokenizer else None
             resolve_architecture(self.config.model, stored=weights.architecture, tokenizer_vocab=vocab)
         return tokenizer
@@ -136,10 +135,15 @@ class Job:
         host.require_mindspore()
         return data.prepare(self.config, model.tokenizer, model.architecture.vocab)
 
+    def prepare_environment(self, workers: int | None = None) -> None:
+        """Before MindSpore is imported. Refuses a layout that this machine and these workers cannot run."""
+        with self.origins.placing("parallel"):
+            parallel.prepare_environment(self.config, workers)
+
     def start(self) -> parallel.World:
         host.require_mindspore()
-        parallel.prepare_environment(self.config)
-        with console.phase("Starting MindSpore"):
+        self.prepare_environment()
+        with console.phase("Starting MindSpore", announce="mindspore" not in sys.modules):
             return parallel.start(self.config)
 
     def check_trainable(self) -> None:
@@ -152,6 +156,7 @@ class Job:
         if not self.config.data.train:
             raise UserError(self.origins.describe("data.train", "there is nothing to train on. List your files here."))
         data.check_data(self.config)
+        self._require_sources()
 
     @contextmanager
     def as_file(self) -> Iterator[str]:
@@ -173,22 +178,23 @@ class Job:
             train = train.model_copy(update={"precision": "fp32"})
         return replace(self, config=config.model_copy(update={"parallel": layout, "train": train}))
 
+    def _require_sources(self) -> None:
+        """A mistyped path should not wait for the weights. Rows that were prepared earlier do without their files."""
+        settings = self.config.data
+        for part, sources in (("train", settings.train), ("eval", settings.eval)):
+            for source in (source for source in sources if not storage.is_url(source.path)):
+                try:
+                    locate(source, settings)
+                except MissingSource as error:
+                    if not storage.children(storage.local_path(self.config.output_dir) / "data"):
+                        raise UserError(self.origins.describe(("data", part), str(error))) from None
+
     def _tokenizer(self, stored: Architecture | None, folder: Path | None) -> Tokenizer:
         family = self.config.model.family or (stored.family if stored else None)
         return data.open_tokenizer(self.config, family, folder)
 
     def _architecture(self, stored: Architecture | None, vocab: int | None) -> Architecture:
-        with self._placed_in("model"):
+        with self.origins.placing("model"):
             arch = resolve_architecture(self.config.model, stored=stored, tokenizer_vocab=vocab, lora=self.config.lora)
         self.origins.refuse((key, f"{message}.") for key, message in planning.check_layout(self.config, arch))
         return arch
-
-    @contextmanager
-    def _placed_in(self, block: str) -> Iterator[None]:
-        """Give file and line to an error about a block, or about the key with which its message starts."""
-        try:
-            yield
-        except UserError as error:
-            key, colon, rest = str(error).partition(": ")
-            named = colon and key.startswith(f"{block}.") and " " not in key
-            raise UserError(self.origins.describe(*((key, rest) if named else (block, str(error))))) from None

@@ -1,11 +1,10 @@
 """Looking at a job and its machine before it runs."""
 
-import math
 from collections.abc import Sequence
 
 from mindllm import data
 from mindllm.config import Config
-from mindllm.families.tensors import logical_tensors
+from mindllm.families.tensors import parameter_count
 from mindllm.job import ConfigSource, Job
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import GIB, pool_bytes
@@ -16,32 +15,40 @@ from mindllm.result import Result
 
 def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     """Validate the config, the layout, its memory and the data's headers, without MindSpore."""
-    job = Job.load(config, overrides)
-    arch, notes = job.sketch()
-    notes += data.check_data(job.config)
-    if arch and job.config.parallel.cards > 1:
-        notes += choose_kernels(job.config, arch, find_chip(job.config.chip)).notices
-    settings, parallel, lines = job.config, job.config.parallel, []
-    parameters = sum(math.prod(spec.shape) for spec in logical_tensors(arch).values()) if arch else None
+    job = Job.load(config, overrides, list_idle_keys=True)
+    settings = job.config
+    arch, unseen = job.sketch()
+    unseen += data.check_data(settings)
+    if is_for_inference := _is_for_inference(settings):
+        unseen.append(
+            "with no data.train and no optimizer, this is taken for inference: training's memory is unchecked"
+        )
+    elif not settings.data.train:
+        unseen.append("data.train is not set, so there is nothing to train on yet")
+
+    lines, notes, parameters, memory = [], list(unseen), None, None
     if arch:
-        lines = [
-            f"Model:  {arch.family}, {parameters:,} parameters, {settings.train.precision}",
-            f"Layout: dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} = {parallel.cards} x {settings.chip}",
-            f"Step:   {settings.train.global_batch} rows of {settings.data.seq_length} tokens = dp {parallel.dp} "
-            f"x {settings.accumulation} micro-batches x {settings.micro_batch} rows",
-        ]
-    memory = None
-    if _is_for_inference(settings):
-        notes.append("with no data.train and no optimizer, this is taken for inference: training's memory is unchecked")
-    elif arch and settings.device != "cpu":  # on a laptop too, `auto` is checked for the cards that it is meant for
-        chip = find_chip(settings.chip)
-        job.origins.refuse(check_state(settings, arch, chip))
-        memory = warn_if_tight(settings, arch, chip).peak
-        pool = pool_bytes(settings, chip)
-        lines.append(f"Memory: an estimated {memory / GIB:.1f} of {pool / GIB:g} GiB on the fullest card")
-    summary = "\n".join([*lines, *(f"Note:   {note}" for note in notes), "No mistakes found."])
+        parameters, chip = parameter_count(arch), find_chip(settings.chip)
+        lines = [f"Model:  {arch.family}, {parameters:,} parameters, {settings.train.precision}", *_layout(settings)]
+        if settings.parallel.cards > 1:
+            notes += choose_kernels(settings, arch, chip).notices
+        if settings.device != "cpu" and not is_for_inference:  # On a laptop too, `auto` is checked for its cards.
+            job.origins.refuse(check_state(settings, arch, chip))
+            memory, pool = warn_if_tight(settings, arch, chip).peak, pool_bytes(settings, chip)
+            lines.append(f"Memory: an estimated {memory / GIB:.1f} of {pool / GIB:g} GiB on the fullest card")
+    verdict = "No mistakes found in what could be checked." if unseen else "No mistakes found."
+    summary = "\n".join([*lines, *(f"Note:   {note}" for note in notes), verdict])
     resolved = settings.model_dump(mode="json")
     return Result(summary, config=resolved, parameters=parameters, peak_memory_bytes=memory, notes=notes)
+
+
+def _layout(config: Config) -> list[str]:
+    parallel, device = config.parallel, "CPU" if config.device == "cpu" else config.chip
+    return [
+        f"Layout: dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} = {parallel.cards} x {device}",
+        f"Step:   {config.train.global_batch} x {config.data.seq_length} tokens = dp {parallel.dp} "
+        f"x accumulation {config.accumulation} x micro-batch {config.micro_batch}",
+    ]
 
 
 def _is_for_inference(config: Config) -> bool:
@@ -54,5 +61,5 @@ def diagnose(config: ConfigSource | None = None, overrides: Sequence[str] = ()) 
     """Check versions and devices. With a config, try its model and layout on this machine against the CPU."""
     from mindllm import doctor
 
-    job = Job.load(config or Config(), overrides)
+    job = Job.load(Config() if config is None else config, overrides)
     return doctor.examine(job.config, job.architecture() if config or overrides else None)

@@ -14,13 +14,18 @@ def migrate(
 ) -> Result:
     """The shortest file of ours that means the same as `config`. It is written to `out`, which must not exist."""
     translation = translate(config, overrides)
-    translation.report()
+    if translation.recipe and translation.config.checkpoint.resume == "never":
+        translation.warnings.append(
+            "resume_training: False becomes checkpoint.resume: never, so a restarted job starts again at step 1. "
+            "Remove that key to resume."
+        )
+    translation.report(in_full=True)
     values = chosen_values(translation.config)
     text = dump_values(values)
     if out is not None:
         write_new(out, text)
     return Result(
-        text.rstrip() if out is None else f"Wrote {out}.",
+        text.rstrip() if out is None else f"Wrote {out}. Next: mindllm check --config {out}",
         config=values,
         out=out and os.fspath(out),
         without_effect=[key for keys in translation.without_effect().values() for key in keys],

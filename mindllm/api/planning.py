@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from mindllm.api.writing import write_new
@@ -35,8 +36,10 @@ def plan(
     out: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Rank the layouts that fit `cards` of `chip`, by default the config's. `out` receives the best as a config."""
-    job = Job.load(config or Config(), overrides)
-    given, card = job.config, find_chip(chip or job.config.chip)
+    job = Job.load(Config() if config is None else config, overrides)
+    given = job.config
+    with nullcontext() if chip else job.origins.placing("chip"):
+        card = find_chip(chip or given.chip)
     cards = given.parallel.cards if cards is None else cards
     if not (0 < cards <= MAX_CARDS and is_partitionable(cards)):
         raise UserError(f"--cards: choose 1, 2, 4 or a multiple of 8 up to {MAX_CARDS:,}, not {cards:,}.")
@@ -54,11 +57,12 @@ def plan(
     if out is not None:
         write_new(out, _as_yaml(best))
 
+    fitting = f"{len(layouts)} layouts fit" if len(layouts) > 1 else "1 layout fits"
     changes = report.overrides(given, best)
     lines = [
         f"{arch.family}, {parameter_count(arch):,} parameters, {given.train.precision}, "
         f"{given.train.global_batch} rows of {given.data.seq_length} tokens a step, on {cards} x {card.name}",
-        f"{len(layouts)} layout(s) fit {1 - HEADROOM:.0%} of a {pool_bytes(settings, card) / GIB:g} GiB pool"
+        f"{fitting} {1 - HEADROOM:.0%} of a {pool_bytes(settings, card) / GIB:g} GiB pool"
         + (f"; these are the best {_SHOWN}" if len(layouts) > _SHOWN else ""),
         report.table(layouts[:_SHOWN], own),
         f"The best: {changes or 'as configured'}",

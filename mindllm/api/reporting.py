@@ -33,7 +33,7 @@ def write_report(paths: Sequence[str | os.PathLike[str]], *, out: str | os.PathL
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     storage.push(target)
-    return Result(f"The report is {out}", out=os.fspath(out))
+    return Result(f"Wrote {out}. Open it in a browser.", out=os.fspath(out))
 
 
 def _locate(name: str) -> Path:
@@ -48,7 +48,8 @@ def _locate(name: str) -> Path:
 
 def _labels(names: Sequence[str]) -> list[str]:
     """The shortest endings that tell the paths apart."""
-    parts = [Path(os.path.abspath(name.removesuffix(METRICS))).parts for name in names]
+    paths = [Path(os.path.abspath(name)) for name in names]
+    parts = [(path.parent if path.name == METRICS else path).parts for path in paths]
     for size in range(1, max(map(len, parts)) + 1):
         if len(set(labels := [os.path.join(*own[-size:]) for own in parts])) == len(parts):
             return labels

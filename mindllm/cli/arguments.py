@@ -2,35 +2,47 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mindllm import __version__
 from mindllm.cli import terminal
 
+_DESCRIPTION = "Train and fine-tune language models with MindSpore."
+_START = "Start with `mindllm quickstart`, or with `mindllm init` for a run of your own."
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
+    if not argv:
+        parser.exit(2, parser.format_help())
     arguments, rest = parser.parse_known_args(argv)
     if "overrides" not in arguments:
         return parser.parse_args(argv)
     for word in rest:
         if word.startswith("-"):
             parser.error(f"{arguments.command} has no flag {word}. To change a setting, write key.path=value.")
-    arguments.overrides = rest
+    arguments.overrides += rest  # those that a flag parts from the first
     return arguments
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        remedy = ". Name the run's file, as in --config run.yaml" if "required: --config" in message else ""
+        super().error(message + remedy)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mindllm", description="Train and fine-tune language models with MindSpore.")
+    parser = _Parser(prog="mindllm", description=_DESCRIPTION, epilog=_START)
     parser.add_argument("--version", action="version", version=f"mindllm {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True, metavar="<subcommand>")
 
     def bare_command(name: str, operation: str, text: str, overrides: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
         sub.set_defaults(operation=operation)
         if overrides:
-            sub.set_defaults(overrides=[])
-            sub.epilog = "Any number of key.path=value arguments override the file, as in optimizer.lr=1e-5."
+            setting = "overrides a key of the file, as in optimizer.lr=1e-5"
+            sub.add_argument("overrides", nargs="*", default=[], metavar="key.path=value", help=setting)
         return sub
 
     def command(name: str, operation: str, text: str, needs_config: bool = True) -> argparse.ArgumentParser:
@@ -55,18 +67,23 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--generate", action="store_true", help="also generate each reply, for ROUGE and BLEU")
 
     predict = command("predict", "predict", "Continue each prompt, greedily unless the `generation` block samples.")
-    predict.add_argument("--prompt", dest="prompts", action="extend", nargs="+", required=True, metavar="TEXT")
+    prompts = "takes every word up to the next flag, so put overrides before it"
+    predict.add_argument(
+        "--prompt", dest="prompts", action="extend", nargs="+", required=True, metavar="TEXT", help=prompts
+    )
     predict.add_argument("--chat", action="store_true", help="put each prompt in the chat format, as a user's turn")
     predict.add_argument("--stream", action="store_const", const=terminal.show, help="show the text as it comes")
 
     chat = command("chat", "chat", "Talk with the model, a line a message, until the input ends.")
     chat.set_defaults(messages=terminal.typed_lines(), stream=terminal.show)
     for generating in (predict, chat):
-        generating.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: 64")
+        generating.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: the config's")
 
     export = command("export", "export", "Convert the weights to another format, and check the result.")
-    export.add_argument("--to", required=True, choices=["hf", "mindformers", "llama", "mindir", "peft"])
-    export.add_argument("--out", required=True, metavar="DIR")
+    export.add_argument(
+        "--to", required=True, choices=["hf", "mindformers", "llama", "mindir", "peft"], help="the format"
+    )
+    export.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
 
     rehearse = command("rehearse", "rehearse", "Replay every rank of the layout, and compare with one device.")
     rehearse.add_argument("--as-is", action="store_true", help="do not shrink the model")

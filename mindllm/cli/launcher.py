@@ -1,6 +1,8 @@
 """The command line of msrun_launcher.sh."""
 
 import logging
+import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -9,7 +11,8 @@ from pathlib import Path
 from mindllm import launch
 from mindllm.cli import scripts
 from mindllm.cli.run import execute
-from mindllm.errors import UserError
+from mindllm.config.values import MAX_CARDS, MAX_INT
+from mindllm.errors import UserError, brief
 from mindllm.launch.supervisor import CLUSTER_TIMEOUT
 from mindllm.result import Result
 
@@ -36,8 +39,10 @@ def _launch(argv: Sequence[str]) -> Result:
 
     def number(name: str, default: int) -> int:
         text = given.get(name, str(default))
-        if not text.isdecimal() or (int(text) == 0 and name != "NODE_RANK"):
-            raise UserError(f"{name}: expected a whole number, found {text!r}.")
+        least = 0 if name == "NODE_RANK" else 1
+        most = MAX_INT if name == "CLUSTER_TIME_OUT" else MAX_CARDS
+        if not (re.fullmatch(r"\d{1,10}", text) and least <= int(text) <= most):
+            raise UserError(f"{name}: expected a whole number from {least} to {most:,}, found `{brief(text)}`.")
         return int(text)
 
     workers = number("WORKER_NUM", 8)
@@ -67,7 +72,7 @@ def _worker_command(text: str) -> list[str]:
     if words and (script := Path(words[0]).name) in scripts.SCRIPTS:
         scripts.parse(script, words[1:])  # A mistake should not wait for the workers to start.
         return ["-m", scripts.__name__, script, *words[1:]]
-    if not words or not Path(words[0]).is_file():
+    if not words or not os.path.isfile(words[0]):
         ours = ", ".join(scripts.SCRIPTS)
         raise UserError(f"COMMAND must start with a Python script that exists, or with one of {ours}.")
     return words

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from mindllm.api.scripts import run_script
@@ -25,12 +25,7 @@ def main(script: str, argv: Sequence[str]) -> int:
 def parse(script: str, argv: Sequence[str]) -> tuple["partial[Result]", bool]:
     parser = _parser(script)
     arguments, rest = parser.parse_known_args(argv)
-    overrides, words = list(arguments.options), iter(rest)
-    for word in words:
-        if word.startswith("--") and "." not in word.partition("=")[0]:
-            parser.error(f"there is no flag {word}. To change a key of the file, write --block.key VALUE.")
-        word = word.removeprefix("--") if "=" in word or not word.startswith("--") else f"{word[2:]}={next(words, '')}"
-        overrides.append(word)
+    overrides = [*arguments.options, *_overrides(parser, rest)]
     values = {flag: getattr(arguments, flag.name) for flag in SCRIPTS[script][0]}
     # An empty value is how the old scripts say "as in the file", except that it unsets the weights.
     given = {flag: text for flag, text in values.items() if text or (text == "" and flag.name == "load_checkpoint")}
@@ -38,6 +33,20 @@ def parse(script: str, argv: Sequence[str]) -> tuple["partial[Result]", bool]:
     if script == "run_mindformer.py" and len(prompts) == 1:
         prompts = [prompts[0].replace(r"\n", "\n")]
     return partial(run_script, arguments.config, arguments.run_mode, given, overrides, prompts), arguments.json
+
+
+def _overrides(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Iterator[str]:
+    """`--a.b v`, `--a.b=v` and `a.b=v` are alike."""
+    words = iter(arguments)
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            if "." not in name:
+                parser.error(f"there is no flag --{name}. To change a key of the file, write --block.key VALUE.")
+            if not equals and (value := next(words, "--")).startswith("--"):
+                parser.error(f"--{name} needs a value.")
+            word = f"{name}={value}"
+        yield word
 
 
 def _parser(script: str) -> argparse.ArgumentParser:

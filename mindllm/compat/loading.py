@@ -10,10 +10,10 @@ from mindllm.compat import mindformers, model_zoo
 from mindllm.compat.mindformers_keys import MINDFORMERS
 from mindllm.compat.model_zoo_keys import BLOCKS, MODEL_ZOO
 from mindllm.compat.recipe import Recipe
-from mindllm.compat.rules import Table, listed
+from mindllm.compat.rules import Table, grouped
 from mindllm.config import Config
 from mindllm.config.document import Document, read_override
-from mindllm.config.loading import Origins, merged, read_with_bases, validate
+from mindllm.config.loading import MAX_MISTAKES, Origins, merged, read_with_bases, validate
 
 logger = logging.getLogger(__name__)
 
@@ -33,22 +33,23 @@ class Translation:
     def without_effect(self) -> dict[str, list[str]]:
         return self.recipe.without_effect() if self.recipe else {}
 
-    def report(self) -> None:
-        if lines := [f"\n  {listed(keys)}: {reason}." for reason, keys in self.without_effect().items()]:
-            logger.info("These keys of %s have no effect here:%s", self.origins.file, "".join(lines))
+    def report(self, in_full: bool = False) -> None:
+        reasons, file = self.without_effect(), self.origins.file
+        if reasons and in_full:
+            lines = "".join(f"\n  {grouped(keys)}: {reason}." for reason, keys in reasons.items())
+            logger.info("These keys of %s have no effect here:%s", file, lines)
+        elif reasons:
+            example = next(iter(reasons.values()))[0]
+            logger.info("Keys of %s such as %s have no effect here. `mindllm check` lists them.", file, example)
         for warning in self.warnings:
             logger.warning(warning)
 
 
 def load_config(path: Source, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file of ours, of MindFormers or of the Model Zoo, and apply `key.path=value` overrides."""
-    return load_with_origins(path, overrides)[0]
-
-
-def load_with_origins(path: Source, overrides: Sequence[str] = ()) -> tuple[Config, Origins]:
     translation = translate(path, overrides)
-    translation.report()
-    return translation.config, translation.origins
+    translation.report(in_full=True)
+    return translation.config
 
 
 def translate(path: Source, overrides: Sequence[str] = ()) -> Translation:
@@ -64,7 +65,7 @@ def translate(path: Source, overrides: Sequence[str] = ()) -> Translation:
             recipe.copy(rule.to, key)
     mode = translator(recipe)
     recipe.raise_mistakes()
-    repeats = [f"{message} The last one counts." for file in files for message in file.duplicates]
+    repeats = [f"{message} The last one counts." for file in files for message in file.duplicates[:MAX_MISTAKES]]
     return Translation(
         *validate(str(path), [recipe.translated, *recipe.native]), recipe, mode, repeats + recipe.warnings
     )

@@ -2,9 +2,21 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from mindllm.compat.rules import Table, copied, ignored, read, refused
+from mindllm.config.values import (
+    Count,
+    Degree,
+    Fraction,
+    Integer,
+    NonNegative,
+    PathName,
+    Positive,
+    Seed,
+    Whole,
+)
+from mindllm.families.registry import LIMITS
 
 M = "model.model_config."
 PET = f"{M}pet_config."
@@ -12,7 +24,7 @@ SAVING = "callbacks.CheckpointMonitor."
 TRAINING_MODES = ("train", "finetune")
 
 Mode = Literal["train", "finetune", "eval", "predict", "export"]
-Fraction = Annotated[float, Field(ge=0, le=1)]
+Layers = Annotated[int, Field(ge=1, le=LIMITS["layers"])]
 ByLayer = Annotated[bool | list[int] | list[object] | dict[str, object], Field(union_mode="left_to_right")]
 
 # The family and the position scheme of each model class.
@@ -47,13 +59,13 @@ def _datasets(names: str) -> str:
 
 _RUN = (
     read("run_mode", Mode, "What the `run_*.py` scripts do, and which weights and data count", "train"),
-    copied("seed", NonNegativeInt, "seed"),
-    read("output_dir", str, "`output_dir`", "output"),
-    read("remote_save_url", str, "`output_dir`, if it is an `obs://` or `s3://` URL"),
-    read("load_checkpoint", str, "`model.weights`"),
+    copied("seed", Seed, "seed"),
+    read("output_dir", PathName, "`output_dir`", "output"),
+    read("remote_save_url", PathName, "`output_dir`, if it is an `obs://` or `s3://` URL"),
+    read("load_checkpoint", PathName, "`model.weights`"),
     read(
         f"{M}checkpoint_name_or_path",
-        str,
+        PathName,
         "The same, with no `load_checkpoint`. Never in train, and in finetune only if it exists",
     ),
     copied("src_strategy_path_or_dir", str, "model.strategy"),
@@ -61,14 +73,14 @@ _RUN = (
     read("do_eval", bool, "Whether training evaluates as it goes", False),
     read("eval_step_interval eval_epoch_interval", int, "`train.eval_every`"),
     read(f"{SAVING}type", str, "Saving during the run. Without it, only the last step is saved"),
-    read(f"{SAVING}save_checkpoint_steps", PositiveInt, "`checkpoint.every`", 1),
-    read(f"{SAVING}keep_checkpoint_max", PositiveInt, "`checkpoint.keep`", 5),
+    read(f"{SAVING}save_checkpoint_steps", Count, "`checkpoint.every`", 1),
+    read(f"{SAVING}keep_checkpoint_max", Count, "`checkpoint.keep`", 5),
     read("profile init_start_profile", bool, "Whether to profile, and whether from the first step", False),
-    read("profile_start_step profile_stop_step", PositiveInt, "`ascend.profile_steps`"),
+    read("profile_start_step profile_stop_step", Count, "`ascend.profile_steps`"),
     read("profile_memory profile_communication", bool, "`ascend.profile_extras`", False),
     read("context.device_target", Literal["Ascend", "CPU"], "`device`"),
     read("context.mode", Annotated[int, Field(ge=0, le=1)], "`train.mode`. PyNative also turns recomputation off", 0),
-    read("context.device_id", NonNegativeInt, "`ascend.device_id` on one card. Under msrun it has no effect"),
+    read("context.device_id", Whole, "`ascend.device_id` on one card. Under msrun it has no effect"),
     read("context.max_device_memory", str, "`ascend.max_memory_gb`. Up to 32GB, it also sets `chip`"),
     read("context.jit_config.jit_level", Literal["O0", "O1", "O2"], "`ascend.jit_level`. O2 becomes O0"),
     copied("context.save_graphs", bool, "ascend.save_graphs"),
@@ -79,17 +91,18 @@ _RUN = (
 _MODEL = (
     read("model.arch.type", _one_of(CLASSES), f"`model.family`: {', '.join(CLASSES)}"),
     read("trainer.model_name", str, "Tells Baichuan-7B from Llama, whose class it uses", ""),
-    read(f"{M}{{num_layers hidden_size num_heads n_kv_heads vocab_size}}", PositiveInt, "`model.size`, or the shape"),
-    read(f"{M}{{intermediate_size multiple_of expand_ratio}}", PositiveInt, "`model.ffn`"),
-    read(f"{M}ffn_dim_multiplier", PositiveFloat, "`model.ffn`"),
-    read(f"{M}{{seq_length max_position_embedding}}", PositiveInt, "`data.seq_length` and `model.positions`"),
-    read(f"{M}rms_norm_eps", PositiveFloat, "`model.norm_eps`", 1e-5),
-    read(f"{M}theta", PositiveFloat, "`model.rope_theta`", 10000.0),
+    read(f"{M}num_layers", Layers, "`model.size`, or `model.layers`"),
+    read(f"{M}{{hidden_size num_heads n_kv_heads vocab_size}}", Count, "`model.size`, or the shape"),
+    read(f"{M}{{intermediate_size multiple_of expand_ratio}}", Count, "`model.ffn`"),
+    read(f"{M}ffn_dim_multiplier", Positive, "`model.ffn`"),
+    read(f"{M}{{seq_length max_position_embedding}}", Count, "`data.seq_length` and `model.positions`"),
+    read(f"{M}rms_norm_eps", Positive, "`model.norm_eps`", 1e-5),
+    read(f"{M}theta", Positive, "`model.rope_theta`", 10000.0),
     read(f"{M}extend_method", Literal["None", "PI", "NTK", "LLAMA3"], "`model.rope_scaling`; NTK scales the base"),
     read(
         f"{M}scaling_factor {M}pretrain_seqlen "
         f"{M}scaling_factor.{{factor low_freq_factor high_freq_factor original_max_position_embeddings}}",
-        PositiveFloat,
+        Positive,
         "The amount of that scaling",
     ),
     read(f"{M}tie_word_embeddings", bool, "`model.head: tied`", False),
@@ -100,63 +113,63 @@ _MODEL = (
     copied(f"{M}use_flash_attention", bool, "ascend.fused.flash_attention"),
     copied(f"{M}fused_rms_norm", bool, "ascend.fused.rms_norm"),
     read(f"{PET}pet_type", Literal["lora"], "The `lora` block"),
-    read(f"{PET}lora_rank", PositiveInt, "`lora.rank`", 8),
-    read(f"{PET}lora_alpha", PositiveFloat, "`lora.alpha`", 16.0),
+    read(f"{PET}lora_rank", Count, "`lora.rank`", 8),
+    read(f"{PET}lora_alpha", Positive, "`lora.alpha`", 16.0),
     read(f"{PET}lora_dropout", Fraction, "`lora.dropout`", 0.01),
     read(f"{PET}target_modules", str, "`lora.targets`: the layers whose MindFormers names match"),
-    read("processor.tokenizer.vocab_file", str, "`tokenizer.path`. Only predict needs it to exist"),
+    read("processor.tokenizer.vocab_file", PathName, "`tokenizer.path`. Only predict needs it to exist"),
     read("processor.tokenizer.type", str, "Llama 3 takes the `tokenizer.json` beside `vocab_file`", ""),
     read("processor.tokenizer.add_bos_token", bool, "`generation.add_start`. It is on for LlamaTokenizer"),
     read(f"{M}eos_token_id", int | list[int], "`generation.stop_ids` and `data.mindrecord.end_id`", 2),
-    read(f"{M}pad_token_id", NonNegativeInt, "`data.mindrecord.pad_id`"),
+    read(f"{M}pad_token_id", Whole, "`data.mindrecord.pad_id`"),
     copied(f"{M}ignore_token_id", int, "data.mindrecord.ignore_id"),
     read(f"{M}do_sample", bool, "Whether the next row counts. Otherwise generation is greedy", True),
-    read(f"{M}{{temperature top_k top_p}}", NonNegativeFloat, "The keys of those names in `generation`"),
-    copied(f"{M}repetition_penalty", PositiveFloat, "generation.repetition_penalty"),
-    read(f"{M}max_new_tokens", PositiveInt, "`generation.max_new_tokens`"),
-    read(f"{M}{{max_decode_length max_length}}", PositiveInt, "`generation.max_length`, without `max_new_tokens`"),
-    copied("predict_batch_size", PositiveInt, "generation.batch"),
+    read(f"{M}{{temperature top_k top_p}}", NonNegative, "The keys of those names in `generation`"),
+    copied(f"{M}repetition_penalty", Positive, "generation.repetition_penalty"),
+    read(f"{M}max_new_tokens", Count, "`generation.max_new_tokens`"),
+    read(f"{M}{{max_decode_length max_length}}", Count, "`generation.max_length`, without `max_new_tokens`"),
+    copied("predict_batch_size", Count, "generation.batch"),
 )
 
 _TRAINING = (
     read("train_dataset.data_loader.dataset_dir", str | list[str], "`data.train`"),
     read("eval_dataset.data_loader.dataset_dir", str | list[str], "`data.eval`"),
     copied("train_dataset.data_loader.shuffle", bool, "data.shuffle"),
-    read("train_dataset.data_loader.num_samples", PositiveInt, "`train.steps`: the rows that make an epoch"),
+    read("train_dataset.data_loader.num_samples", Count, "`train.steps`: the rows that make an epoch"),
     read("train_dataset.drop_remainder", bool, "`train.drop_remainder`", True),
     read("train_dataset.eod_reset", bool, "`data.reset_position_ids` and `data.reset_attention_mask`", False),
-    read("train_dataset.eod_token_id", NonNegativeInt, "`data.mindrecord.end_id`, with `eod_reset`"),
-    read("runner_config.epochs train_dataset.repeat", PositiveInt, "`train.epochs`: their product", 1),
-    read("runner_config.batch_size micro_batch_interleave_num", PositiveInt, "`train.micro_batch`: their product", 1),
+    read("train_dataset.eod_token_id", Whole, "`data.mindrecord.end_id`, with `eod_reset`"),
+    read("runner_config.epochs train_dataset.repeat", Count, "`train.epochs`: their product", 1),
+    read("runner_config.batch_size micro_batch_interleave_num", Count, "`train.micro_batch`: their product", 1),
     read(
         "parallel_config.micro_batch_num runner_config.gradient_accumulation_steps",
-        PositiveInt,
+        Count,
         "`train.global_batch`: `train.micro_batch` x dp x the first under a pipeline, else x the second",
         1,
     ),
     read("optimizer.type", _one_of(OPTIMIZERS), "`optimizer.bias_correction`: on for AdamW and AdamWeightDecayX alone"),
     read("optimizer.{beta1 beta2}", Fraction, "`optimizer.betas`"),
     read("optimizer.betas", tuple[Fraction, Fraction], "`optimizer.betas`"),
-    read("optimizer.eps", PositiveFloat, "`optimizer.eps`"),
-    read("optimizer.weight_decay", NonNegativeFloat, "`optimizer.weight_decay`", 0.0),
-    read("lr_schedule.learning_rate optimizer.learning_rate", PositiveFloat, "`optimizer.lr`. The first wins"),
+    read("optimizer.eps", Positive, "`optimizer.eps`"),
+    read("optimizer.weight_decay", NonNegative, "`optimizer.weight_decay`", 0.0),
+    read("lr_schedule.learning_rate optimizer.learning_rate", Positive, "`optimizer.lr`. The first wins"),
     read(
         "lr_schedule.type",
         _one_of([*SCHEDULES, *SCHEDULES.values()]),
         f"`optimizer.schedule`: {', '.join(SCHEDULES)} or their short names",
     ),
-    read("lr_schedule.lr_end", NonNegativeFloat, "`optimizer.final_lr`. A linear schedule ends at 0"),
-    read("lr_schedule.warmup_lr_init", NonNegativeFloat, "`optimizer.initial_lr`"),
+    read("lr_schedule.lr_end", NonNegative, "`optimizer.final_lr`. A linear schedule ends at 0"),
+    read("lr_schedule.warmup_lr_init", NonNegative, "`optimizer.initial_lr`"),
     read("lr_schedule.warmup_ratio", Fraction, "`optimizer.warmup_fraction`. It wins over the next row"),
-    read("lr_schedule.{warmup_epochs warmup_steps}", NonNegativeInt, "The same, or `optimizer.warmup_steps`"),
-    read("lr_schedule.total_steps", Annotated[int, Field(ge=-1)], "`optimizer.schedule_steps`, unless -1", -1),
-    read("lr_schedule.power", PositiveFloat, "`optimizer.power`"),
-    read("lr_schedule.{num_cycles decay_steps}", PositiveFloat, "Refused unless the rate falls once, over all steps"),
+    read("lr_schedule.{warmup_epochs warmup_steps}", Whole, "The same, or `optimizer.warmup_steps`"),
+    read("lr_schedule.total_steps", Annotated[Integer, Field(ge=-1)], "`optimizer.schedule_steps`, unless -1", -1),
+    read("lr_schedule.power", Positive, "`optimizer.power`"),
+    read("lr_schedule.{num_cycles decay_steps}", Positive, "Refused unless the rate falls once, over all steps"),
     read("runner_wrapper.use_clip_grad", bool, "Whether the next row counts", False),
-    read("runner_wrapper.max_grad_norm", PositiveFloat, "`optimizer.clip_norm`", 1.0),
+    read("runner_wrapper.max_grad_norm", Positive, "`optimizer.clip_norm`", 1.0),
     read(
         "runner_wrapper.scale_sense runner_wrapper.scale_sense.{loss_scale_value scale_factor scale_window}",
-        PositiveFloat,
+        Positive,
         "`train.loss_scale`, in fp16. A plain number, or one with no factor, stays fixed",
     ),
     read("use_parallel", bool, "Whether the next rows count. Otherwise the run has one device", False),
@@ -166,7 +179,7 @@ _TRAINING = (
         "0 takes dp from the workers. So does 2 where dp and mp are left out; it searches for no strategy",
         "1",
     ),
-    read("parallel_config.{data_parallel model_parallel pipeline_stage}", PositiveInt, "`parallel.dp`, `mp`, `pp`", 1),
+    read("parallel_config.{data_parallel model_parallel pipeline_stage}", Degree, "`parallel.dp`, `mp`, `pp`", 1),
     read("parallel.full_batch", bool, "Refused if off under mp or pp", True),
     read("parallel.enable_parallel_optimizer", bool, "`parallel.shard_optimizer`", False),
     read(
@@ -176,7 +189,7 @@ _TRAINING = (
         False,
     ),
     read(f"parallel_config.use_seq_parallel {M}use_seq_parallel", bool, "`parallel.sequence`", False),
-    read(f"{M}offset", int | list[int] | list[list[int]], "`parallel.stage_layers`", 0),
+    read(f"{M}offset", Integer | list[Integer] | list[list[Integer]], "`parallel.stage_layers`", 0),
     read(
         f"recompute_config.{{recompute select_recompute}} {M}use_select_recompute",
         ByLayer,

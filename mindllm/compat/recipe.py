@@ -11,8 +11,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from mindllm import storage
 from mindllm.compat.rules import Table
 from mindllm.config.document import Document, Key
-from mindllm.config.loading import raise_all
+from mindllm.config.loading import MAX_MISTAKES, raise_all
 from mindllm.config.mistakes import fields, wrong_value
+from mindllm.errors import brief
 
 _RESPELLED = {"CheckpointMointor": "CheckpointMonitor"}  # as MindFormers 1.0 has it
 _UNUSED = "the file's other settings leave them unused"
@@ -81,7 +82,7 @@ class Recipe:
         self.warnings.append(self._about(key, text))
 
     def refuse(self, key: str, text: str) -> None:
-        self._mistakes.append(self._about(key, text))
+        self._note(self._about(key, text))
 
     def raise_mistakes(self) -> None:
         raise_all(self._mistakes)
@@ -98,6 +99,11 @@ class Recipe:
         unused = [*dict.fromkeys(_top(key) for key in given if _top(key) in idle), *reasons.pop(_UNUSED, [])]
         return reasons | ({_UNUSED: unused} if unused else {})
 
+    def _note(self, mistake: str) -> None:
+        self._mistakes.append(mistake)
+        if len(self._mistakes) > MAX_MISTAKES:
+            self.raise_mistakes()
+
     def _about(self, key: str, text: str) -> str:
         nearby = (place for other, place in self._places.items() if _top(other) == _top(key))
         return f"{self._places.get(key) or next(nearby, self.name)}: {key}: {text}"
@@ -106,18 +112,20 @@ class Recipe:
         for part, name, value in _entries(values):
             key, inner = prefix + name, (*path, part)
             place = _place(document, inner)
-            if key in self.table.blocks and (isinstance(value, dict) or _is_list_of_blocks(value)):
+            is_block = isinstance(value, dict) or (key == "callbacks" and _is_list_of_blocks(value))
+            if is_block and key in self.table.blocks:
                 yield from self._leaves(document, value, inner, f"{key}.")
             elif key in self.table:
                 yield key, value, place
             elif key in self.table.blocks:
                 if value not in (None, []):
-                    self._mistakes.append(f"{place}: {key}: expected a block of keys.")
+                    self._note(f"{place}: {key}: expected a block of keys.")
             elif key in _native_keys():
                 _put(self.native[-1].values, inner, value)
                 self.native[-1].places |= {k: v for k, v in document.places.items() if k[: len(inner)] == inner}
             else:
-                self._mistakes.append(f"{place}: {key}: unknown key. {self._suggestion(key)}")
+                key = brief(key)
+                self._note(f"{place}: {key}: unknown key. {self._suggestion(key)}")
 
     def _suggestion(self, key: str) -> str:
         block, _, name = key.rpartition(".")
@@ -148,7 +156,7 @@ def _top(key: str) -> str:
 
 
 def _entries(values: Any) -> Iterator[tuple[str | int, str, Any]]:
-    """The place, name and value of what a block holds. In a list, such as that of callbacks, the name is the `type`."""
+    """The place, name and value of what a block holds. In the list of callbacks, the name is the `type`."""
     if isinstance(values, dict):
         yield from ((name, name, value) for name, value in values.items())
     else:

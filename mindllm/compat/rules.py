@@ -60,7 +60,7 @@ class Table(dict[str, Rule]):
         self.blocks = {name[: dot.start()] for name in self for dot in re.finditer(r"\.", name)}
 
 
-def listed(keys: list[str]) -> str:
+def grouped(keys: list[str]) -> str:
     """Keys that share a block are written as `block.{a, b}`."""
     parts = []
     for block, group in itertools.groupby(keys, lambda key: key.rpartition(".")[0]):

@@ -2,21 +2,26 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
-
 from mindllm.config.section import Section
+from mindllm.config.values import (
+    Count,
+    Degree,
+    PathName,
+    Positive,
+    Whole,
+)
 
 
 class ParallelConfig(Section):
-    dp: PositiveInt = 1
+    dp: Degree = 1
     """Data-parallel degree."""
-    mp: PositiveInt = 1
+    mp: Degree = 1
     """Model-parallel degree: splits heads, feed-forward width and vocabulary."""
-    pp: PositiveInt = 1
+    pp: Degree = 1
     """Pipeline stages."""
-    ep: PositiveInt = 1
+    ep: Degree = 1
     """Expert-parallel degree: splits the experts over this many of the data-parallel ranks. It adds no cards."""
-    stage_layers: tuple[PositiveInt, ...] | None = None
+    stage_layers: tuple[Count, ...] | None = None
     """Layers in each stage. Default: as even as possible, with the fewest in the last stage and then the first."""
     shard_optimizer: bool = False
     """Split weights, masters and moments over the data-parallel ranks."""
@@ -55,25 +60,25 @@ class AscendConfig(Section):
     """Off switches for the fused kernels. Outside its limits, a kernel gives way to its plain composition."""
     sink: bool = True
     """Feed batches through the card's data queue."""
-    max_memory_gb: float | None = Field(None, gt=0)
+    max_memory_gb: Positive | None = None
     """The size of MindSpore's memory pool. Default: 58 on 64 GB cards, 30 on 32 GB cards."""
     jit_level: Literal["O0", "O1"] = "O0"
     """MindSpore's optimisation level."""
-    connect_timeout: PositiveInt | None = None
+    connect_timeout: Count | None = None
     """Seconds that HCCL waits for its peers at the start. Default: `HCCL_CONNECT_TIMEOUT`, else 7200."""
-    collective_timeout: PositiveInt | None = None
+    collective_timeout: Count | None = None
     """Seconds that a collective may take. Default: `HCCL_EXEC_TIMEOUT`, else CANN's."""
-    operator_timeout: PositiveInt | None = None
+    operator_timeout: Count | None = None
     """Seconds that an operator may take. Default: MindSpore's."""
-    device_id: NonNegativeInt | None = None
+    device_id: Whole | None = None
     """The card of a one-card run. Under msrun, the launcher assigns the cards."""
     deterministic: bool = False
     """Make runs repeat bit for bit, at a cost in speed."""
-    compile_cache: str | None = None
+    compile_cache: PathName | None = None
     """A local folder that keeps the compiled step, so that a restart with the same settings is quicker. Also on CPU."""
     save_graphs: bool = False
     """Write MindSpore's intermediate graphs to `output_dir/graphs`."""
-    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    profile_steps: tuple[Count, Count] | None = None
     """The first and last step to profile, into `output_dir/profile`."""
     profile_extras: tuple[Literal["memory", "communication"], ...] = ()
     """What the profile of a card also records."""

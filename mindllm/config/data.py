@@ -8,15 +8,21 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     field_validator,
     model_validator,
 )
 
 from mindllm import extensions
 from mindllm.config.section import Section
+from mindllm.config.values import (
+    MAX_FLOAT,
+    BelowOne,
+    Count,
+    Integer,
+    Location,
+    Positive,
+    Whole,
+)
 
 FORMATS = (
     "auto",
@@ -35,16 +41,16 @@ Format = Annotated[str, AfterValidator(lambda name: extensions.known("formats", 
 
 
 class TokenizerConfig(Section):
-    path: str | None = None
+    path: Location | None = None
     """A SentencePiece model, a `tokenizer.json`, or a folder that holds one. Default: that of `model.weights`."""
-    train_vocab: int | None = Field(None, ge=300)
+    train_vocab: Count | None = Field(None, ge=300)
     """Train a SentencePiece model of this size on `data.train`, unless the weights bring a tokenizer."""
 
 
 class Source(Section):
-    path: str = Field(min_length=1)
+    path: Location = Field(min_length=1)
     """A file, a folder, a glob, a Megatron prefix or a prepared folder. A bare string stands for this key."""
-    weight: PositiveFloat | None = None
+    weight: Positive | None = None
     """This source's share of the training rows, relative to the others. Give it for every source or for none."""
     format: Format | None = None
     """Default: `data.format`."""
@@ -62,15 +68,15 @@ Sources = Annotated[tuple[Source, ...], BeforeValidator(_spell_out)]
 
 
 class MindRecordConfig(Section):
-    end_id: NonNegativeInt | None = None
+    end_id: Whole | None = None
     """The id that ends a document. With it, training and evaluation need no tokenizer. Default: the tokenizer's."""
-    pad_id: NonNegativeInt | None = None
+    pad_id: Whole | None = None
     """The id that pads a row. Default: the tokenizer's."""
-    ignore_id: int = -100
+    ignore_id: Integer = -100
     """A label that marks a position with no target, as -100 always does."""
-    answer_ids: tuple[NonNegativeInt, ...] = ()
+    answer_ids: tuple[Whole, ...] = ()
     """The token that stands for each option in ChID's fine-tuning rows. Default: the tokenizer's."""
-    answers: str | None = None
+    answers: Location | None = None
     """For ChID's zero-shot rows, a file with the right candidate of each blank, one a line."""
 
 
@@ -79,7 +85,7 @@ class DataConfig(Section):
     """Sources to train on."""
     eval: Sources = ()
     """Held-out sources. Each gets a loss of its own."""
-    held_out: float = Field(0.0, ge=0, lt=1)
+    held_out: BelowOne = 0.0
     """The fraction of each training source to evaluate on instead."""
     split: str | None = None
     """Megatron's split string, such as `"969,30,1"`: the train, held-out and unused shares of Megatron sources."""
@@ -92,7 +98,7 @@ class DataConfig(Section):
     """Count broken records and go on, instead of stopping at the first."""
     chat_format: Literal["auto", "template", "baichuan2", "plain", "none"] = "auto"
     """How a conversation becomes tokens. `auto` is the tokenizer's own format if it has one, else `plain`."""
-    seq_length: PositiveInt = 1024
+    seq_length: Count = 1024
     """Tokens in a row."""
     packing: bool = True
     """Put several samples in a row."""
@@ -141,7 +147,7 @@ class DataConfig(Section):
             "".encode(encoding)
             return codecs.lookup(encoding).name
         except LookupError:
-            raise ValueError(f"{encoding!r} is no text encoding; try `gb18030`, `big5` or `cp1252`") from None
+            raise ValueError(f"`{encoding:.60}` is no text encoding; try `gb18030`, `big5` or `cp1252`") from None
 
     @field_validator("split")
     @classmethod
@@ -159,7 +165,10 @@ class DataConfig(Section):
 
 def split_shares(split: str) -> list[float]:
     """The train, held-out and unused fractions of a Megatron split string."""
-    parts = [float(part) for part in re.findall(r"-?(?:\d+\.?\d*|\.\d+)", split)]
-    if not 1 <= len(parts) <= 3 or parts[0] <= 0 or min(parts) < 0:
+    try:
+        parts = [float(part) for part in re.findall(r"[^\s,，、/:;]+", split)]
+    except ValueError:
+        parts = []
+    if not (1 <= len(parts) <= 3 and parts[0] > 0 and all(0 <= part <= MAX_FLOAT for part in parts)):
         raise ValueError('expected one to three shares, the first above 0, such as "969,30,1"')
     return [part / sum(parts) for part in parts] + [0.0] * (3 - len(parts))

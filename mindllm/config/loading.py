@@ -1,7 +1,10 @@
 """From a file, its bases and the overrides to a validated `Config`."""
 
+import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +16,10 @@ from mindllm import storage
 from mindllm.config.document import Document, Key, dotted, read_file, read_override
 from mindllm.config.mistakes import explain
 from mindllm.config.schema import Config
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 
 MAX_FILES = 64
+MAX_MISTAKES = 20  # that are listed
 
 # Two ways to say one thing. Setting either replaces the other where that was inherited.
 _ALTERNATIVES = (
@@ -32,16 +36,30 @@ class Origins:
     file: str = "config"
     places: dict[Key, str] = field(default_factory=dict)
 
-    def describe(self, key: Key | str, message: str) -> str:
+    def place(self, key: Key) -> str:
         """A key that the user left out is placed at its block."""
+        inside = (place for other, place in self.places.items() if other[: len(key)] == key)
+        around = (self.places[key[:size]] for size in range(len(key), 0, -1) if key[:size] in self.places)
+        return next(inside, None) or next(around, self.file)
+
+    def describe(self, key: Key | str, message: str) -> str:
         path = tuple(key.split(".")) if isinstance(key, str) else key
-        inside = (place for other, place in self.places.items() if other[: len(path)] == path)
-        around = (self.places[path[:size]] for size in range(len(path), 0, -1) if path[:size] in self.places)
-        return f"{next(inside, None) or next(around, self.file)}: {dotted(path) or 'config'}: {message}"
+        return f"{self.place(path)}: {dotted(path) or 'config'}: {message}"
 
     def refuse(self, mistakes: Iterable[tuple[Key | str, str]]) -> None:
-        """Raise one error that lists all the mistakes, if there are any."""
-        raise_all([self.describe(key, message) for key, message in mistakes])
+        """Raise one error that lists the mistakes, if there are any."""
+        raise_all(self.describe(key, message) for key, message in mistakes)
+
+    @contextmanager
+    def placing(self, block: str) -> Iterator[None]:
+        """Give file and line to an error: those of the key with which its message starts, else those of `block`."""
+        try:
+            yield
+        except UserError as error:
+            key = re.split("[: ]", str(error))[0].split(".")
+            is_named = key[0] in Config.model_fields
+            message = f"{self.place(tuple(key))}: {error}" if is_named else self.describe(block, str(error))
+            raise UserError(message) from None
 
 
 def read_with_bases(path: str | os.PathLike[str]) -> list[Document]:
@@ -87,11 +105,11 @@ def validate(file: str, layers: Sequence[Document]) -> tuple[Config, Origins]:
         values = merged(values, layer.values)
         places |= layer.places
     origins = Origins(file, places)
-    messages = [message for layer in layers for message in layer.duplicates]
+    messages: Iterable[str] = (message for layer in layers for message in layer.duplicates)
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        messages += [origins.describe(key, message) for key, message in explain(error, values)]
+        messages = itertools.chain(messages, itertools.starmap(origins.describe, explain(error, values)))
     raise_all(messages)
     return config, origins
 
@@ -108,7 +126,8 @@ def _with_bases(path: Path, children: tuple[Path, ...], visited: list[Path]) -> 
         candidates = [beside, Path(base)]
         found = next((candidate for candidate in candidates if os.path.isfile(candidate)), None)
         if found is None:
-            raise UserError(f"{place}: base_config: {base} is neither beside this file nor in the working directory.")
+            cause = f"{brief(base)} is neither beside this file nor in the working directory"
+            raise UserError(f"{place}: base_config: {cause}. Correct its name.")
         if found.resolve() in (lineage := (*children, path.resolve())):
             raise UserError(f"{place}: base_config: {base} inherits from this file in turn. Break the circle.")
         if len(visited) >= MAX_FILES:
@@ -133,8 +152,10 @@ def _drop_replaced(inherited: dict[str, Any], layer: dict[str, Any]) -> None:
                     old.pop(replaced, None)
 
 
-def raise_all(messages: Sequence[str]) -> None:
-    if len(messages) == 1:
-        raise UserError(messages[0])
-    if messages:
-        raise UserError("\n  ".join([f"the config has {len(messages)} mistakes:", *messages]))
+def raise_all(messages: Iterable[str]) -> None:
+    first = list(itertools.islice(messages, MAX_MISTAKES + 1))
+    if len(first) == 1:
+        raise UserError(first[0])
+    if first:
+        count = len(first) if len(first) <= MAX_MISTAKES else f"over {MAX_MISTAKES}"
+        raise UserError("\n  ".join([f"the config has {count} mistakes:", *first[:MAX_MISTAKES]]))

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from mindllm.config.document import Key
 from mindllm.config.schema import Config
 from mindllm.config.section import Section
+from mindllm.errors import brief
 
 # What other toolkits call our keys.
 _SYNONYMS = {
@@ -39,9 +40,11 @@ _EXPECTED = {
     "float": "a number",
     "int": "a whole number",
     "model": "a block of keys",
+    "list": "a list",
     "string": "text",
     "tuple": "a list",
 }
+_RELATIONS = {"gt": "above", "ge": "of at least", "lt": "below", "le": "of at most"}
 
 
 def fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -59,16 +62,13 @@ def blocks(annotation: Any) -> list[type[Section]]:
     return [annotation] if isinstance(annotation, type) and issubclass(annotation, Section) else []
 
 
-def explain(error: ValidationError, values: dict[str, Any]) -> list[tuple[Key, str]]:
+def explain(error: ValidationError, values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     """One message for each wrong key. A key that takes several types fails once for each, and these are joined."""
     by_key: dict[Key, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key(detail, values), []).append(detail)
-    return [
-        (key, _message(key, details))
-        for key, details in by_key.items()
-        if not any(other[: len(key)] == key and other != key for other in by_key)
-    ]
+    parents = {key[:size] for key in by_key for size in range(len(key))}
+    return ((key, _message(key, details)) for key, details in by_key.items() if key not in parents)
 
 
 def _key(detail: ErrorDetails, values: Any) -> Key:
@@ -88,31 +88,35 @@ def _message(key: Key, details: list[ErrorDetails]) -> str:
     for detail in details:
         if detail["type"] == "extra_forbidden":
             return f"unknown key. {_suggestion(key)}"
-        if detail["type"] == "value_error":
-            return f"{str(detail['ctx']['error']).rstrip('.')}."
         if detail["type"] == "missing":
             return "an item of this list is missing." if isinstance(detail["loc"][-1], int) else "this key is required."
     return wrong_value(details)
 
 
 def wrong_value(details: list[ErrorDetails]) -> str:
+    for detail in details:
+        if detail["type"] == "value_error":
+            return f"{str(detail['ctx']['error']).rstrip('.')}."
     expected = " or ".join(dict.fromkeys(_expectation(detail) for detail in details))
     return f"expected {expected}, found {_shown(details[0]['input'])}."
 
 
 def _expectation(detail: ErrorDetails) -> str:
     kind, _, fault = detail["type"].partition("_")
-    if kind in _EXPECTED and fault in ("type", "parsing"):
+    if kind in _EXPECTED and fault in ("type", "parsing", "parsing_size", "from_float"):
         return _EXPECTED[kind]
     if kind in ("greater", "less"):
-        return detail["msg"].replace("Input should be", "a number")
+        ((relation, limit),) = detail["ctx"].items()
+        return f"a number {_RELATIONS[relation]} {limit:{',' if isinstance(limit, int) else 'g'}}"
+    if detail["type"] in ("too_short", "string_too_short"):
+        return "a value"
     return detail["msg"].removeprefix("Input should be ").replace("Tuple should have", "a list of").split(" after")[0]
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a block of keys" if isinstance(value, dict) else f"a list of {len(value)}"
-    return "nothing" if value is None else f"`{value!s:.60}`"
+    return "nothing" if value in (None, "") else f"`{brief(value, 60)}`"
 
 
 def _suggestion(key: Key) -> str:
@@ -123,6 +127,6 @@ def _suggestion(key: Key) -> str:
     siblings = {path.rpartition(".")[2]: path for path in known if path.rpartition(".")[0] == parent}
     anywhere = {path.rpartition(".")[2]: path for path in reversed(known)} | _SYNONYMS | siblings
     for names, cutoff in ((siblings, 0.85), (anywhere, 0.8), (siblings, 0.6)):
-        if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=cutoff):
+        if nearest := difflib.get_close_matches(name[:60].lower(), names, n=1, cutoff=cutoff):
             return f"Did you mean `{names[nearest[0]]}`?"
     return f"The keys here are {', '.join(siblings)}."

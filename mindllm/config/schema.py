@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field
 
 from mindllm.config.checkpoint import CheckpointConfig
 from mindllm.config.cluster import AscendConfig, ParallelConfig
@@ -12,12 +12,16 @@ from mindllm.config.lora import LoraConfig
 from mindllm.config.model import ModelConfig
 from mindllm.config.section import Section
 from mindllm.config.training import OptimizerConfig, TrainConfig
+from mindllm.config.values import (
+    Location,
+    Seed,
+)
 
 
 class Config(Section):
-    seed: NonNegativeInt = 0
+    seed: Seed = 0
     """Decides initial weights, data order and dropout masks."""
-    output_dir: str = "output"
+    output_dir: Location = Field("output", min_length=1)
     """Receives `metrics.jsonl`, `config.yaml`, prepared data and checkpoints. It may be an `obs://` or `s3://` URL."""
     device: Literal["auto", "cpu", "ascend"] = "auto"
     """`auto` is Ascend on a machine that has an NPU, else CPU."""

@@ -7,24 +7,30 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
 from mindllm import extensions
 from mindllm.config.section import Section, refuse_both
+from mindllm.config.values import (
+    BelowOne,
+    Count,
+    Factor,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rows,
+    Whole,
+)
+from mindllm.errors import brief
 
 Precision = Literal["fp32", "fp16", "bf16"]
-Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _step_range(text: str) -> range:
-    found = re.fullmatch(r"([1-9]\d*)(?:\s*-\s*(\d+))?", text)
+    found = re.fullmatch(r"([1-9]\d{0,9})(?:\s*-\s*(\d{1,10}))?", text)
     if not found or not (steps := range(int(found[1]), int(found[2] or found[1]) + 1)):
-        raise ValueError(f"expected a step or a range of steps such as 1200-1260, found {text!r}")
+        raise ValueError(f"expected a step or a range of steps such as 1200-1260, found `{brief(text)}`")
     return steps
 
 
@@ -34,24 +40,24 @@ def _checked_range(value: object) -> str:
 
 
 class LossScaleConfig(Section):
-    initial: float = Field(65536.0, ge=1)
+    initial: Factor = 65536.0
     """The scale of the first step."""
-    factor: float = Field(2.0, ge=1)
+    factor: Factor = 2.0
     """An overflow divides the scale by this, and a clean window multiplies it."""
-    window: PositiveInt = 1000
+    window: Count = 1000
     """Clean steps in a row after which the scale grows."""
 
 
 class TrainConfig(Section):
-    steps: PositiveInt | None = None
+    steps: Count | None = None
     """Optimizer steps. Give this or `epochs`; with neither, a run lasts one epoch."""
-    epochs: PositiveFloat | None = None
+    epochs: Positive | None = None
     """Passes over the training data."""
     drop_remainder: bool = False
     """An epoch lasts its whole steps alone, as in MindFormers. The rows that are left over open the next epoch."""
-    global_batch: PositiveInt = 8
+    global_batch: Rows = 8
     """Rows in one optimizer step, over all cards."""
-    micro_batch: PositiveInt | None = None
+    micro_batch: Rows | None = None
     """Rows that a data-parallel rank computes at once. Default: all its rows, or one under a pipeline."""
     precision: Precision = "fp32"
     """The type of working weights and activations. Masters, moments and accumulators are always fp32."""
@@ -61,11 +67,11 @@ class TrainConfig(Section):
     """Patterns, with `*` as a wildcard, of the tensors that are not trained."""
     mode: Literal["graph", "pynative"] = "graph"
     """`pynative` runs operator by operator on one device, for debugging."""
-    eval_every: PositiveInt | Literal["epoch"] | None = None
+    eval_every: Count | Literal["epoch"] | None = None
     """Steps between evaluations on the held-out data, which is always evaluated at the start and the end."""
     skip_steps: tuple[Annotated[str, BeforeValidator(_checked_range)], ...] = ()
     """Steps whose data is passed over, such as `[1200-1260, 1300]`. They keep their numbers."""
-    grad_norm_limit: PositiveFloat | None = None
+    grad_norm_limit: Positive | None = None
     """A step whose gradient norm, before clipping, is above this changes nothing."""
     callbacks: tuple[Annotated[str, AfterValidator(lambda name: extensions.known("callbacks", name))], ...] = ()
     """The names of [callbacks](extending.md#a-callback) that installed packages add."""
@@ -81,31 +87,31 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    lr: PositiveFloat = 1e-4
+    lr: Positive = 1e-4
     """The peak learning rate."""
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """AdamW's decay rates for the two moments."""
-    eps: PositiveFloat = 1e-8
+    eps: Positive = 1e-8
     """AdamW's epsilon."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: NonNegative = 0.01
     """Decoupled weight decay. Norms and biases have none."""
     bias_correction: bool = True
     """Off gives MindSpore's `AdamWeightDecay`, with which CPM was tuned."""
-    clip_norm: PositiveFloat | None = 1.0
+    clip_norm: Positive | None = 1.0
     """The largest global gradient norm; `null` turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "wsd", "cpm"] = "constant"
     """How the learning rate moves after warm-up. `wsd` is warmup-stable-decay."""
-    warmup_steps: NonNegativeInt | None = None
+    warmup_steps: Whole | None = None
     """Steps of linear warm-up."""
-    warmup_fraction: float | None = Field(None, ge=0, le=1)
+    warmup_fraction: Fraction | None = None
     """Warm-up as a share of the schedule's steps, in place of `warmup_steps`."""
-    initial_lr: NonNegativeFloat = 0.0
+    initial_lr: NonNegative = 0.0
     """The rate at which warm-up starts."""
-    schedule_steps: PositiveInt | None = None
+    schedule_steps: Count | None = None
     """The steps that the schedule spans, after which the rate stays where it ended. Default: those of the run."""
-    power: PositiveFloat = 1.0
+    power: Positive = 1.0
     """Raises the decay of `linear` and `wsd` to this power, which makes it polynomial."""
-    final_lr: NonNegativeFloat = 0.0
+    final_lr: NonNegative = 0.0
     """The rate at which the `linear`, `cosine` and `wsd` schedules end."""
     decay_fraction: float = Field(0.1, gt=0, le=1)
     """The last share of all steps, over which `wsd` decays."""

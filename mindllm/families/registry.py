@@ -25,6 +25,9 @@ from mindllm.families.qwen2 import QWEN2
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
 FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, BLOOM, GPT_MOE)}
 _EXPERT_KEYS = {"experts", "top_k", "capacity_factor", "balance_loss"}
+# Past any published model. Every check walks the tensors, so a slip of some zeros must not reach one.
+LIMITS = {"layers": 512, "hidden": 2**18, "ffn": 2**22, "vocab": 2**24, "positions": 2**31 - 1}
+_MAX_EXPERTS = 16_384  # over all layers
 
 
 def family_names() -> list[str]:
@@ -78,6 +81,11 @@ def resolve_architecture(
 
 
 def check_shape(arch: Architecture) -> None:
+    for key, most in LIMITS.items():
+        if getattr(arch, key) > most:
+            raise UserError(f"model.{key}: this may be at most {most:,}. Lower it.")
+    if arch.experts * len(arch.expert_layers) > _MAX_EXPERTS:
+        raise UserError(f"model.experts: all layers together may have at most {_MAX_EXPERTS:,} experts. Lower it.")
     if arch.hidden % arch.heads:
         raise UserError(f"model.heads ({arch.heads}) must divide model.hidden ({arch.hidden}).")
     if arch.heads % arch.kv_heads:

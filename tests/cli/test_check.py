@@ -5,6 +5,7 @@ import pytest
 
 import mindllm
 from mindllm.cli import main
+from tests.fuzzing import capped
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 BAICHUAN_13B = "model: {family: baichuan2, size: 13b}\nparallel:\n  mp: 3\ntrain:\n  micro_batch: 3\n"
@@ -29,10 +30,11 @@ def test_every_recipe_passes_before_its_files_exist(recipe, tmp_path, monkeypatc
     assert list(tmp_path.iterdir()) == []
 
 
-def test_check_never_loads_mindspore(cli, tiny_recipe):
+def test_check_loads_nothing_slow(cli, tiny_recipe):
     done = cli("check", "--config", tiny_recipe, "--json", "seed=7", program=("-X", "importtime", "-m", "mindllm"))
     assert done.json["config"]["seed"] == 7
-    assert "mindllm.job" in done.stderr and "mindspore" not in done.stderr
+    assert "mindllm.job" in done.stderr
+    assert [name for name in ("mindspore", "httpx", "mindllm.launch", "jinja2") if name in done.stderr] == []
 
 
 def test_json_has_the_resolved_config_and_the_published_size(run):
@@ -50,8 +52,53 @@ def test_an_impossible_layout_is_refused_with_its_lines_and_the_valid_choices(ru
 
 def test_workers_must_equal_the_layout(run):
     recipe = "model: {family: cpm, size: small}\nparallel: {dp: 4}\ndata: {train: a.txt}"
+    Path("a.txt").write_text("Some text.")
     err = run(recipe, "launch", "--workers", "8", code=2).err
-    assert "needs 4 workers, but this job has 8" in err and "parallel.dp=8" in err
+    assert (
+        "run.yaml:2: parallel: dp 4 x mp 1 x pp 1 needs 4 workers, but this job has 8" in err and "parallel.dp=8" in err
+    )
+
+
+def test_missing_data_is_found_before_the_weights_are_fetched(run):
+    recipe = "model: {weights: some/model}\ndata:\n  train: gone.jsonl"
+    with capped():
+        assert "run.yaml:3: data.train: No data is at gone.jsonl" in run(recipe, "train", code=2).err
+    assert "in what could be checked" in run(recipe, "check", code=0).out
+
+
+@pytest.mark.parametrize("command", ["check", "plan"])
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("model.layers=1e9", "model.hidden=1e9", "model.experts=1e6", "model.vocab=1e300", "data.seq_length=1e300"),
+        *(
+            "train.global_batch=1000000007",
+            "parallel.dp=1e9",
+            "ascend.max_memory_gb=1e308",
+            "chip=none",
+            "model.heads=7",
+        ),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(run, command, override):
+    with capped():
+        err = run("model: {family: gpt_moe, layers: 2, hidden: 8, heads: 2}", command, override, code=2).err
+    assert f"override `{override}`: {override.partition('=')[0]}" in err
+
+
+def test_overrides_keep_their_order_around_flags(run):
+    assert (
+        json.loads(run("model: {family: cpm, size: small}", "check", "seed=1", "--json", "seed=2", code=0).out)[
+            "config"
+        ]["seed"]
+        == 2
+    )
+
+
+def test_with_no_command_the_help_says_where_to_start(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "Start with `mindllm quickstart`" in capsys.readouterr().err
 
 
 def test_a_mistake_in_the_model_block_has_its_line(run):

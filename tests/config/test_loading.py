@@ -1,8 +1,12 @@
+import json
+
 import pytest
 
-from mindllm.compat import load_config, load_with_origins
+from mindllm.compat import load_config, translate
 from mindllm.config import Config, dump_config
+from mindllm.config.data import split_shares
 from mindllm.errors import UserError
+from tests.fuzzing import capped
 
 
 @pytest.fixture
@@ -115,12 +119,62 @@ BROKEN = {
     "inherits from this file": "base_config: run.yaml",
     "run.yaml:1: base_config: gone.yaml": "base_config: gone.yaml",
     "write nested blocks": "optimizer.lr: 1",
+    "run.yaml:2: this line is not Unicode": "seed: 1\n# 注释\n".encode("gbk"),
+    "is a control character": "seed: \x01",
+    "in single quotes": r'output_dir: "C:\Users\me"',
+    "a number out of range": r'chip: "\UFFFFFFFF"',
+    r"`a\x00` is not plain": r'output_dir: "a\0"',
+    r"`\ud800` is not plain": r'"\ud800": 1',
+    "alias inside its anchor": "model: &a {<<: *a}",
+    "1,048,576 characters": f"a: &a {'x' * 100_000}\ntrain: {{freeze: [{'*a, ' * 5000}]}}",
+    "over 20 mistakes": "".join(f"key{number}: 1\n" for number in range(3000)),
+    "xxx...: unknown key": f"? {'x' * 100_000}\n: 1",
+    "each name in it 255": f"data: {{train: {'x' * 300}}}",
+    "output_dir: expected a value, found nothing": "output_dir: ''",
+    "one to three shares": "data: {split: 9 to 1}",
+    "base.yaml:1: base_config: run.yaml inherits": "base_config: base.yaml",
+    "at most 64 files": f"base_config: [{'fine.yaml, ' * 64}]",
 }
 
 
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_file_is_refused_with_its_cause(write, cause):
-    assert cause in refusal(write(BROKEN[cause]))
+    write("base_config: run.yaml", "base.yaml")
+    write("seed: 1", "fine.yaml")
+    with capped():
+        message = refusal(write(BROKEN[cause]))
+    assert cause in message and len(message) < 4000
+
+
+@pytest.mark.prove
+def test_the_largest_file_is_refused_before_its_end(write):
+    with capped(seconds=8):
+        assert "100,000 keys and values" in refusal(write(f"seed: [{'1,' * 500_000}]"))
+
+
+def test_many_merges_take_no_time(write):
+    keys = ", ".join(f"k{number}: 1" for number in range(3000))
+    with capped():
+        assert "unknown key" in refusal(write(f"model: {{<<: [{{{keys}}}, &e {{}}, {'*e, ' * 3000}]}}"))
+
+
+def test_the_first_merged_block_wins_and_a_key_of_its_own_keeps_its_line(write):
+    assert load_config(write("train: {<<: [{steps: 1}, {steps: 2, global_batch: 3}]}")).train.steps == 1
+    assert refusal(write("train:\n  steps: many\n  <<: {steps: 1}")).startswith("run.yaml:2: train.steps")
+
+
+def test_json_is_read_too(write):
+    assert load_config(write(json.dumps({"output_dir": "𠮷"}))).output_dir == "𠮷"
+
+
+@pytest.mark.parametrize("split", ["9,1", "9, 1, 0", "9，1", "9/1", "9e2,1e2"])
+def test_a_split_is_read_however_it_is_spelt(write, split):
+    assert split_shares(load_config(write(f"data: {{split: '{split}'}}")).data.split) == [0.9, 0.1, 0]
+
+
+def test_a_malformed_url_has_its_line_and_is_not_repeated(write):
+    message = refusal(write("seed: 1\noutput_dir: obs://user:hush@bucket"), "model.weights=s3://user:hush@bucket")
+    assert "run.yaml:2: output_dir: Write a URL" in message and "model.weights" in message and "hush" not in message
 
 
 def test_a_missing_file_and_a_malformed_override_are_named(write):
@@ -134,7 +188,7 @@ def test_the_resolved_config_reads_back_unchanged(write):
 
 
 def test_a_key_that_was_left_out_is_placed_at_its_block(write):
-    _, origins = load_with_origins(write("seed: 0\nparallel:\n  mp: 3\n"))
+    origins = translate(write("seed: 0\nparallel:\n  mp: 3\n")).origins
     assert origins.describe("parallel.mp", "x") == "run.yaml:3: parallel.mp: x"
     assert origins.describe("parallel.dp", "x") == "run.yaml:2: parallel.dp: x"
     assert origins.describe("chip", "x") == "run.yaml: chip: x"

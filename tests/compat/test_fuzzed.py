@@ -1,0 +1,112 @@
+"""Damaged legacy files and command lines are refused by name, or else checked and planned."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from mindllm import UserError
+from mindllm.api import scripts as operations
+from mindllm.cli import launcher, scripts
+from mindllm.compat.mindformers_keys import MINDFORMERS
+from mindllm.compat.model_zoo_keys import MODEL_ZOO
+from tests.compat.kit import RECIPE, ZOO, M
+from tests.config.kit import KEYS, any_value, as_override, check_and_plan, yaml_mutator
+from tests.fuzzing import budgets, capped, fuzz, mutants
+
+pytestmark = pytest.mark.usefixtures("files")
+
+CLUSTER = RECIPE.replace("use_parallel: False", "use_parallel: True").replace("CPU", "Ascend")
+TUNED = CLUSTER.replace("Baichuan7BV2", "Llama").replace(
+    "    do_sample: False\n",
+    "    offset: [0, 0]\n    extend_method: PI\n    ffn_dim_multiplier: 1.3\n"
+    "    pet_config: {pet_type: lora, target_modules: .*wq}\n",
+)
+FILES = {
+    "old.yaml": ([RECIPE, CLUSTER, TUNED, CLUSTER.replace("Baichuan7BV2ForCausalLM", "BloomLMHeadModel")], MINDFORMERS),
+    "zoo.yaml": ([ZOO, f"{ZOO}run_mode: test\ntest_dataset: a\ntest_data_path: a.json\nckpt_path_doc: b\n"], MODEL_ZOO),
+}
+
+
+@budgets(60, 2000)
+@pytest.mark.parametrize("name", FILES)
+def test_files(name, cases):
+    texts, table = FILES[name]
+    Path("a.json").write_text("[[40, 41], []]")
+    for text in texts:
+        Path(name).write_text(text)
+        check_and_plan(name)
+    mutate = yaml_mutator([key for key, rule in table.items() if not rule.is_ignored])
+    contents = mutants([text.encode() for text in texts], cases, mutate)
+    assert fuzz(lambda: check_and_plan(name), Path(name).absolute(), contents, f"{name}|No layout")["accepted"]
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        (f"{M}num_layers=1000000000", "at most 512"),
+        ("parallel_config.pipeline_stage=1000000000", "at most 65,536"),
+        (f"{M}ffn_dim_multiplier=1e308", "at most 1e+30"),
+        (f"load_checkpoint={'x' * 300}/checkpoint", "each name in it 255"),
+        ("model=[{type: layers}]", "expected a block"),
+        (f"context={{{', '.join(f'key{number}' for number in range(3000))}}}", "over 20 mistakes"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_an_absurd_value_is_refused_at_once(override, cause):
+    Path("old.yaml").write_text(TUNED)
+    with capped(), pytest.raises(UserError, match=re.escape(cause)):
+        check_and_plan("old.yaml", [f"{M}offset=1", override])
+
+
+def test_a_key_with_no_value_is_not_taken_as_unset(capsys):
+    with pytest.raises(SystemExit):
+        scripts.parse("run_mindformer.py", ["--config", "old.yaml", "--optimizer.eps"])
+    assert "--optimizer.eps needs a value" in capsys.readouterr().err
+
+
+def test_the_launcher_refuses_more_workers_than_any_cluster_has(monkeypatch):
+    monkeypatch.delattr("mindllm.launch.run_workers")
+    with capped(), pytest.raises(UserError, match="WORKER_NUM"):
+        launcher._launch(["run_mindformer.py --config old.yaml", "1000000000"])
+
+
+def command_line(rng):
+    script = rng.choice(list(scripts.SCRIPTS))
+    flags, modes = scripts.SCRIPTS[script]
+    words = ["--config", "zoo.yaml" if script == "run_cpm.py" else "old.yaml", "--run_mode", rng.choice(modes)]
+    for _ in range(rng.choice([1, 2])):
+        name = rng.choice([rng.choice(flags).name] * 4 + [rng.choice(KEYS), rng.choice([*MINDFORMERS]), "predict_data"])
+        value = as_override(any_value(rng))
+        words += rng.choice([[f"--{name}", value], [f"--{name}={value}"]] * 4 + [[f"--{name}"], [f"{name}={value}"]])
+    return script, words
+
+
+@budgets(60, 2000)
+def test_the_flags_of_the_scripts(monkeypatch, capsys, cases):
+    def run(case):
+        try:
+            scripts.parse(*case)[0]()
+        except SystemExit:
+            raise UserError(capsys.readouterr().err) from None
+
+    for name in ("train", "evaluate", "predict", "export"):
+        monkeypatch.setattr(operations, name, lambda config, overrides, **_: check_and_plan(config, overrides))
+    Path("old.yaml").write_text(CLUSTER)
+    rng = random.Random(0)
+    assert fuzz(run, None, (command_line(rng) for _ in range(cases)), r"\.yaml|override|--\w+|No layout")["accepted"]
+
+
+@budgets(60, 2000)
+def test_the_arguments_of_the_launcher(monkeypatch, cases):
+    def arguments():
+        words = ["train.py --steps 1", "16", "8", "127.0.0.1", "9000", "1", "logs", "True", "7200"]
+        words[rng.choice([0, 1, 2, 4, 5, 6, 7, 8])] = as_override(any_value(rng))
+        return words[: rng.choice([1, 2, 3, 9, 9, 9])]
+
+    monkeypatch.setattr("mindllm.launch.Cluster._check_master", lambda cluster: None)
+    monkeypatch.setattr("mindllm.launch.run_workers", lambda cluster, command, logs: list(cluster.local_ranks))
+    Path("train.py").touch()
+    rng = random.Random(0)
+    assert fuzz(launcher._launch, None, (arguments() for _ in range(cases)), r"[A-Z_]{4}|--\w+")["accepted"]
