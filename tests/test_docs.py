@@ -1,20 +1,31 @@
+"""The manual holds together. tests/test_walkthroughs.py runs its commands."""
+
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
+import mindllm
+from mindllm.cli.arguments import parse
 from mindllm.config.mistakes import fields
 from mindllm.config.section import Section
+from tests.markdown import anchors, blocks, links, prose
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+READMES = [ROOT / "README.md", ROOT / "README.zh.md"]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+each_page = pytest.mark.parametrize("page", READMES + MANUAL, ids=lambda page: page.name)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
 
 
 def test_the_reference_of_keys_is_current():
     script = runpy.run_path(ROOT / "docs" / "config_reference.py")
-    written = script["PAGE"].read_text(encoding="utf-8").split(script["MARKER"])[1]
-    assert written == script["reference"](), "run `make docs`"
+    assert read(script["PAGE"]).split(script["MARKER"])[1] == script["reference"](), "run `make docs`"
 
 
 def test_every_key_says_what_it_means():
@@ -22,13 +33,57 @@ def test_every_key_says_what_it_means():
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", read(READMES[0]), re.MULTILINE)
+    assert sorted(ROOT / link for link in listed) == MANUAL
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_recipes_exist(page):
-    text = page.read_text(encoding="utf-8")
-    links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
-    recipes = [ROOT / recipe for recipe in re.findall(r"configs/[\w./]+\.yaml", text)]
-    assert [str(path) for path in links + recipes if not path.exists()] == []
+def test_both_readmes_have_the_same_commands_figures_and_links():
+    def facts(text):
+        parts = text.split("\n## ")
+        figures = [re.findall(r"\d+(?:\.\d+)?|`.*?`", prose(part)) for part in parts]
+        return blocks(text), figures, [link for link in links(text) if not link.startswith("README")]
+
+    english, chinese = (facts(read(page)) for page in READMES)
+    assert english == chinese
+
+
+def test_the_readmes_ratios_are_those_of_the_page_on_performance():
+    ratios = re.findall(r"\| (\d\.\d\d) \|", read(READMES[0]))
+    published = re.findall(r"\| \**(\d\.\d\d)\** \|", read(ROOT / "docs/performance.md"))
+    assert ratios and set(ratios) <= set(published)
+
+
+def test_the_readmes_job_passes_the_check_and_is_planned(tmp_path):
+    (job,) = blocks(read(READMES[0]), "yaml")
+    (tmp_path / "run.yaml").write_text(job)
+    assert mindllm.check(tmp_path / "run.yaml")["peak_memory_bytes"]
+    assert mindllm.plan(tmp_path / "run.yaml")["configured"]
+
+
+@each_page
+def test_links_and_their_anchors_resolve(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(read(target)))
+
+    assert [link for link in links(read(page)) if not link.startswith("http") and not resolves(link)] == []
+
+
+@each_page
+def test_the_files_of_the_checkout_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.])(?:configs|run|tests|benchmarks|mindllm)/[\w./]+\.(?:yaml|py|sh)\b", read(page))
+    assert [path for path in paths if not (ROOT / path).exists() and not path.startswith("mindllm/run/")] == []
+
+
+@each_page
+def test_every_command_has_flags_that_exist(page):
+    for line in "".join(blocks(read(page), "sh")).replace("\\\n", " ").splitlines():
+        if line.startswith("mindllm "):
+            parse(shlex.split(re.split(r" [&>|]", line)[0], comments=True)[1:])  # exits on a mistake
+
+
+def test_the_tests_that_the_table_of_status_cites_exist():
+    cells = re.findall(r"\| (`[^|]*`) \|$", read(ROOT / "docs/status.md"), re.MULTILINE)
+    cited = [name.strip("`") for cell in cells for name in cell.split(", ")]
+    assert cited and [name for name in cited if not (ROOT / "tests" / name).exists()] == []
