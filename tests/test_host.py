@@ -1,0 +1,70 @@
+"""Away from Linux, which is simulated: the commands that need it say so, and the others do without it."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import mindllm
+from mindllm import UserError, host
+from tests import other_system
+
+ROOT = Path(__file__).parents[1]
+BEHIND_A_CHECK = {"host.py", "launch/supervisor.py", "launch/worker.py", "rehearsal/placeholders.py"}
+
+
+@pytest.fixture
+def on_windows(cli, tiny_recipe, tmp_path):
+    (tmp_path / "site").mkdir()
+    shutil.copy(other_system.__file__, tmp_path / "site/sitecustomize.py")
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    return lambda *words, **more: cli(*words, "--config", tiny_recipe, **options, **more)
+
+
+def test_calls_that_windows_lacks_stay_behind_a_check():
+    names = [rf"{module}\.{name}\b" for module, names in other_system.ABSENT_NAMES.items() for name in names]
+    imports = [rf"(import|from) (\w+, )*{module}\b" for module in other_system.ABSENT_MODULES]
+    lacking = re.compile("|".join([*names, *imports, "/proc/", "/dev/null", "/tmp", "symlink_to", "preexec_fn"]))
+    package = ROOT / "mindllm"
+    found = {str(path.relative_to(package)) for path in package.rglob("*.py") if lacking.search(path.read_text())}
+    assert found == BEHIND_A_CHECK
+
+
+def test_commands_that_need_linux_say_so(monkeypatch, tiny_recipe, tmp_path):
+    from mindllm.api.modelarts import boot
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(host, "is_linux", lambda: False)
+    for command in (mindllm.launch_training, mindllm.rehearse, boot, lambda it: mindllm.compile_graphs(it, out="out")):
+        with pytest.raises(UserError, match=r"needs? Linux"):
+            command(str(tiny_recipe))
+    examined = mindllm.diagnose(tiny_recipe)
+    assert examined.passed and "skipped trials: they need Linux" in str(examined)
+
+
+@pytest.mark.ci
+def test_the_other_commands_run_on_what_windows_offers(on_windows):
+    assert "needs Linux" in on_windows("launch", code=2).stderr  # so the disguise is on
+    on_windows("check")
+    on_windows("plan", "--cards", "8", "data.seq_length=128")
+    assert on_windows("train", "--json").json["step"] == 6
+    adapter = ["model.weights=output", "output_dir=adapter", "lora.rank=2", "train.mode=pynative", "train.steps=1"]
+    on_windows("train", *adapter)
+    assert on_windows("export", *adapter, "--to", "hf", "--out", "merged", "--json").json["max_logit_difference"] < 1e-4
+    on_windows("predict", "train.mode=pynative", "--prompt", "A", "--max-new-tokens", "2")
+
+
+@pytest.mark.parametrize("found", ["2.7.0", "2.7.1.post1", "2.11.0rc1", None])
+def test_a_supported_or_unknown_mindspore_is_let_through_but_cannot_rehearse(monkeypatch, found):
+    monkeypatch.setattr(host, "installed", lambda _: found)
+    host.require_mindspore()
+    assert f"this environment has {found or 'none'}" in host.why_no_rehearsal()
+
+
+def test_an_old_mindspore_is_refused_before_anything_is_written(monkeypatch, tiny_recipe, tmp_path):
+    monkeypatch.setattr(host, "installed", lambda _: "2.6.0")
+    with pytest.raises(UserError, match=r"has MindSpore 2\.6\.0, and mindllm needs >=2\.7"):
+        mindllm.train(tiny_recipe, [f"output_dir={tmp_path}"])
+    assert list(tmp_path.iterdir()) == []
