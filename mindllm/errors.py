@@ -23,3 +23,7 @@ def brief(text: object, most: int = 200) -> str:
 def listed(items: Sequence[object]) -> str:
     rest = len(items) - _MOST_LISTED
     return ", ".join(map(brief, items[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")

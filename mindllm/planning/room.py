@@ -4,6 +4,7 @@ import logging
 
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
+from mindllm.errors import counted
 from mindllm.families.architecture import Architecture
 from mindllm.planning.chips import Chip, find_chip
 from mindllm.planning.estimate import GIB, HEADROOM, Memory, pool_bytes
@@ -83,7 +84,9 @@ def suggestions(planner: Planner) -> str:
     if not layouts:
         return f"No layout fits, even on more cards: {other_remedies(config)}."
     needed = layouts[0].config.parallel.cards
-    heading = "These layouts fit" if needed == cards else f"No layout fits {cards} card(s), but these fit {needed}"
+    heading = (
+        "These layouts fit" if needed == cards else f"No layout fits {counted(cards, 'card')}, but these fit {needed}"
+    )
     lines = [
         f"{overrides(config, layout.config)}  (about {layout.memory.peak / GIB:.0f} GiB)"
         for layout in layouts[:_SUGGESTIONS]

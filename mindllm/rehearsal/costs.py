@@ -7,7 +7,7 @@ from typing import Any
 
 from mindllm import console, storage
 from mindllm.config.schema import Config
-from mindllm.errors import UserError
+from mindllm.errors import UserError, counted
 from mindllm.families.architecture import Architecture
 from mindllm.planning.chips import find_chip
 from mindllm.planning.cost import Work
@@ -88,7 +88,7 @@ def compile_report(config: Config, arch: Architecture, out: Path) -> CostReport:
     except OSError as error:
         raise UserError(f"{out}: cannot make this folder ({error.strerror}); choose another with --out") from error
     config = changed(config, train={"mode": "graph"})
-    with console.phase(f"Compiling {parallel.pp} stage(s) at full size"):
+    with console.phase(f"Compiling {counted(parallel.pp, 'stage')} at full size"):
         compiled = compile_ranks(config, arch, range(0, parallel.cards, parallel.dp * parallel.mp), out=out)
     with console.phase("Counting"):
         ranks = [rank_cost(config, stage, rank) for stage, rank in enumerate(compiled)]

@@ -10,7 +10,7 @@ import psutil
 from mindllm import console
 from mindllm.checkpoint import InitialWeights
 from mindllm.config.schema import Config
-from mindllm.errors import UserError
+from mindllm.errors import UserError, counted
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import parameter_count
 from mindllm.planning.chips import find_chip
@@ -74,7 +74,7 @@ def rehearse(config: Config, arch: Architecture, *, as_is: bool = False) -> Rehe
         notes += shrunk
     _check_size(config, arch)
     config = for_comparison(config)
-    with console.phase(f"Compiling {config.parallel.cards} rank(s) for Ascend"):
+    with console.phase(f"Compiling {counted(config.parallel.cards, 'rank')} for Ascend"):
         compiled = compile_ranks(config, arch, range(config.parallel.cards), evaluation=True)
     with console.phase("Running one CPU device"):
         reference = one_device(config, arch)

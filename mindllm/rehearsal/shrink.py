@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from mindllm.config.cluster import FusedConfig, ParallelConfig
 from mindllm.config.schema import Config
+from mindllm.errors import counted
 from mindllm.families.architecture import Architecture
 from mindllm.families.axes import stage_layers
 from mindllm.families.placement import padded_vocab
@@ -49,7 +50,8 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
     )
     notes = [
         f"Shrunk to {small.layers} layers of width {small.hidden} with {small.heads} heads, a vocabulary of "
-        f"{small.vocab}, and {micro_batches} x {micro_batch} rows of {length} tokens a rank."
+        f"{small.vocab}, and {counted(micro_batches, 'micro-batch')} of {counted(micro_batch, 'row')} of {length} "
+        "tokens a rank."
     ]
     if parallel.cards < config.parallel.cards:
         notes.append(

@@ -40,8 +40,8 @@ def status_line(record: Record, cards: int, peak_bytes: int) -> str:
         f"loss {record['loss']:.4f}",
         f"lr {record['lr']:.2e}",
         "overflow" if record["overflow"] else f"norm {record['grad_norm']:.2f}",
-        f"scale {record['loss_scale']:g}",
-        f"{record['tokens_per_second'] / cards:,.0f} tokens/s/card",
+        *[f"scale {record['loss_scale']:g}"] * (record["loss_scale"] != 1),
+        f"{record['tokens_per_second'] / cards:,.0f} tokens/s" + "/card" * (cards > 1),
         f"{peak_bytes / 2**30:.1f} GiB",
     ]
     return "  ".join(parts)

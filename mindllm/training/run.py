@@ -52,7 +52,7 @@ class Run:
                 logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", last)
                 return start
             engine = self._loaded_engine(arch, weights)
-            self.held_out.evaluate(engine, start.step)
+            self.held_out.evaluate(engine, start.step, announce=True)  # the first time, it compiles
 
             def record(metrics: Record) -> None:
                 self.folder.check_still_held()

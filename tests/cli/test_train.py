@@ -27,7 +27,7 @@ def test_fp16_overflows_skips_backs_off_and_then_learns(trained, read_metrics):
     skipped = next(index for index, line in enumerate(lines) if not line["overflow"])
     assert skipped > 10
     assert [line["loss_scale"] for line in lines[: skipped + 1]] == [2.0 ** (32 - n) for n in range(skipped + 1)]
-    untouched = f"after step 0: {lines[9]['eval_loss']:.4f}"
+    untouched = f"before training: {lines[9]['eval_loss']:.4f}"
     assert untouched in trained[2].stderr
     assert lines[-1]["eval_loss"] < lines[9]["eval_loss"] - 1
 
@@ -37,7 +37,7 @@ def test_train_reports_its_result_and_keeps_the_screen_clean(trained, read_metri
     last = read_metrics(folder)[-1]
     assert done.json == {"step": STEPS, "loss": last["loss"], "checkpoint": str(folder / "checkpoints/step_000060")}
     assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["step_000050", "step_000060"]
-    assert "Compiling" in done.stderr and "tokens/s/card" in done.stderr
+    assert "Compiling" in done.stderr and "tokens/s" in done.stderr
     assert "WARNING" not in done.stderr and "Warning" not in done.stderr
 
 
