@@ -55,9 +55,10 @@ def run(name, arguments, folder):
     np.save(folder / "tokens.npy", tokens)
     request = {"weights": weights, "tokens": str(folder / "tokens.npy"), **OPTIMIZER}
     if arguments.profile:
-        return print_profile(ours("train", **request))
+        return print_profile(ours("train", jit_level="O0", **request))
 
-    sides = {"mindllm": ours("train", **request), "transformers": transformers("train", compiled=False, **request)}
+    sides = {f"mindllm, {level}": ours("train", jit_level=level, **request) for level in ("O0", "O1")}
+    sides["transformers"] = transformers("train", compiled=False, **request)
     if arguments.torch_compile:
         sides["torch.compile"] = transformers("train", compiled=True, **request)
     turns = take_turns(sides | {"limit": transformers("multiply", **PRODUCTS)}, case.steps)
@@ -68,10 +69,10 @@ def run(name, arguments, folder):
 
     rows = []
     for side, speed in speeds.items():
-        ratio, loss = speeds["mindllm"] / speed, f"{losses[side]:.4f}" if side in losses else ""
-        target = verdict(ratio, at_least=1) if side == "transformers" else ""
+        ratio, loss = speed / speeds["transformers"], f"{losses[side]:.4f}" if side in losses else ""
+        target = verdict(ratio, at_least=1) if side.startswith("mindllm") else ""
         rows.append((side, f"{speed:.0f}", f"{ratio:.2f}", target, loss))
-    print_table((f"{name}, {case.rows} x {LENGTH}", "tokens/s", "ours / this", "target", "last loss"), rows)
+    print_table((f"{name}, {case.rows} x {LENGTH}", "tokens/s", "ratio", "target", "last loss"), rows)
     if not np.allclose(list(losses.values()), losses["transformers"], rtol=1e-3):
         sys.exit("The losses differ, so the sides did not do the same work.")
 

@@ -1,17 +1,15 @@
 """mindllm in fp32 on CPU, with the tasks of transformers_cpu.py."""
 
-import mindspore as ms
 import numpy as np
 from turns import serve
 
 from mindllm import checkpoint, parallel
 from mindllm.config import Config
 from mindllm.data.batch import Batch
-from mindllm.inference.runner import Runner
-from mindllm.training.engine import Controls, Engine
 
 
 def start(weights, **settings):
+    """As in `train`, this comes before MindSpore is imported."""
     config = Config(device="cpu", model={"weights": weights}, **settings)
     return config, parallel.start(config), checkpoint.open_weights(weights, config.model)
 
@@ -22,10 +20,13 @@ def plain_batch(ids):
     return Batch(inputs, positions, np.ones_like(inputs), labels, np.full(inputs.shape, 1 / inputs.size, np.float32))
 
 
-def train(weights, tokens, **optimizer):
+def train(weights, tokens, jit_level, **optimizer):
     tokens = np.load(tokens)
     data = {"seq_length": tokens.shape[2] - 1, "packing": False, "mask": "segments"}
-    config, world, source = start(weights, data=data, train={"global_batch": tokens.shape[1]}, optimizer=optimizer)
+    settings = {"train": {"global_batch": tokens.shape[1]}, "ascend": {"jit_level": jit_level}}
+    config, world, source = start(weights, data=data, optimizer=optimizer, **settings)
+    from mindllm.training.engine import Controls, Engine
+
     engine = Engine(config, source.architecture, world)
     engine.compile()
     engine.load(source)
@@ -36,6 +37,8 @@ def train(weights, tokens, **optimizer):
 
 def decode(weights, prompts, new_tokens):
     config, world, source = start(weights, generation={"max_new_tokens": new_tokens})
+    from mindllm.inference.runner import Runner
+
     _, rows, length = np.shape(prompts)
     generator = Runner(config, source.architecture, world, source).generator(rows, length + new_tokens)
     yield
@@ -49,6 +52,8 @@ def profile(folder, of, **request):
     next(turns)
     next(turns)
     yield
+    import mindspore as ms
+
     handler = ms.profiler.tensorboard_trace_handler(folder)
     with ms.profiler.profile(activities=[ms.profiler.ProfilerActivity.CPU], on_trace_ready=handler):
         next(turns)

@@ -63,7 +63,7 @@ class AscendConfig(Section):
     max_memory_gb: Positive | None = None
     """The size of MindSpore's memory pool. Default: 58 on 64 GB cards, 30 on 32 GB cards."""
     jit_level: Literal["O0", "O1"] = "O0"
-    """MindSpore's optimisation level."""
+    """MindSpore's optimisation level. `O1` fuses operators, also on CPU, and takes longer to compile."""
     connect_timeout: Count | None = None
     """Seconds that HCCL waits for its peers at the start. Default: `HCCL_CONNECT_TIMEOUT`, else 7200."""
     collective_timeout: Count | None = None

@@ -7,7 +7,6 @@ step gets a folder of its own, named after all that decides its graph, and no ot
 import hashlib
 import importlib.metadata
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from mindllm import _mindspore, storage
 from mindllm.config import Config, dump_config
 from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
+from mindllm.parallel.setup import environment
 from mindllm.parallel.world import World
 
 _log = logging.getLogger(__name__)
@@ -53,11 +53,8 @@ def compile_cache(config: Config, arch: Architecture, world: World) -> Iterator[
         _make_empty(folder)
     _used = True
     _mindspore.ignore_entry_script()
-    os.environ.update(MS_COMPILER_CACHE_ENABLE="1", MS_COMPILER_CACHE_PATH=str(folder))
-    try:
+    with environment({"MS_COMPILER_CACHE_ENABLE": "1", "MS_COMPILER_CACHE_PATH": str(folder)}):
         yield
-    finally:
-        del os.environ["MS_COMPILER_CACHE_ENABLE"], os.environ["MS_COMPILER_CACHE_PATH"]
     storage.write_text(folder / _COMPLETE, "")
 
 

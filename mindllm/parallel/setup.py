@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from mindllm import storage
@@ -27,6 +29,8 @@ def prepare_environment(config: Config, workers: int | None = None) -> None:
     """Sets what must be set before MindSpore is imported. The `ascend` block wins, then the user's environment."""
     _check_request(config, workers or _workers())
     if not uses_ascend(config):
+        if config.ascend.jit_level == "O1":  # the fused kernels' threads would spin, and starve MindSpore's own
+            os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         return
     os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "7200")  # ranks finish a long compile at different times
     timeouts = {
@@ -34,6 +38,19 @@ def prepare_environment(config: Config, workers: int | None = None) -> None:
         "HCCL_EXEC_TIMEOUT": config.ascend.collective_timeout,
     }
     os.environ.update({name: str(seconds) for name, seconds in timeouts.items() if seconds})
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Settings that MindSpore is to see only while it compiles one graph."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def start(config: Config) -> World:
@@ -90,8 +107,8 @@ def _check_request(config: Config, size: int) -> None:
     parallel, on_ascend = config.parallel, uses_ascend(config)
     if not on_ascend and parallel.mp * parallel.pp > 1:
         raise UserError(
-            "parallel: a CPU trains data-parallel only. Add parallel.mp=1 parallel.pp=1 "
-            f"parallel.dp={size} to train here, or prove this layout with `mindllm rehearse`"
+            "parallel: this run has no NPU, and a CPU trains data-parallel only. Prove this layout with "
+            "`mindllm rehearse`, or set parallel.mp=1 parallel.pp=1 for a model that fits here"
         )
     if not on_ascend and config.train.precision == "bf16":
         raise UserError("train.precision: MindSpore has no bf16 kernels for CPU; choose fp16 or fp32")

@@ -67,7 +67,7 @@ def _run(config: Config, arch: Architecture) -> Reference:
 
     rows = config.micro_batch
     single = changed(config, device="cpu", parallel=ParallelConfig(), train={"precision": "fp32", "micro_batch": rows})
-    single = changed(single, ascend={"profile_steps": None})
+    single = changed(single, ascend={"profile_steps": None, "jit_level": "O0"})
     engine = Engine(single, arch, start(single))
     engine.compile()
     engine.load(InitialWeights(arch, config.seed))

@@ -19,6 +19,7 @@ from mindllm.model.builder import Builder
 from mindllm.model.feed import blank_inputs
 from mindllm.model.parameters import assign, compile_graph, read
 from mindllm.parallel.compile_cache import compile_cache
+from mindllm.parallel.cpu_fusion import cpu_fusion
 from mindllm.parallel.world import World
 from mindllm.training.data_queue import DataQueue, Feed
 from mindllm.training.exchange import Controls, Exchange, StepResult, count_tokens
@@ -50,7 +51,7 @@ class Engine:
     def compile(self) -> None:
         if self._queue:
             self._queue.open()
-        with compile_cache(self._config, self._build.arch, self._world):
+        with compile_cache(self._config, self._build.arch, self._world), cpu_fusion(self._config, self._world):
             self.compile_step()
 
     def compile_step(self) -> None:

@@ -1,8 +1,10 @@
 """The compiled step on CPU."""
 
 import math
+import os
 
 import numpy as np
+import psutil
 import pytest
 
 from mindllm.checkpoint import InitialWeights
@@ -11,6 +13,7 @@ from mindllm.families.tensors import FIRST_MOMENT, WEIGHTS
 from mindllm.model.feed import decoder_inputs
 from mindllm.model.parameters import read
 from mindllm.parallel import World
+from mindllm.parallel.cpu_fusion import cpu_fusion
 from mindllm.parallel.setup import set_mode
 from mindllm.rehearsal.comparison import Comparison
 from mindllm.rehearsal.reference import Outcome
@@ -70,6 +73,33 @@ def test_micro_batches_masks_and_modes_all_match(whole_batch, settings):
     for outcome, expected in zip(run.three_steps(), whole_batch, strict=True):
         assert expected.result.grad_norm > 1  # so clipping acts
         assert comparison.differences([outcome], expected) == []
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("model", ["train.micro_batch=8", "model.family=gpt_moe model.layers=2 model.dropout=0.1"])
+def test_fused_operators_match_and_see_an_overflow(model, tmp_path, monkeypatch):
+    def fused_kernels():
+        return {each.path for each in psutil.Process().memory_maps() if "Fused_" in each.path}
+
+    monkeypatch.chdir(tmp_path)
+    before = fused_kernels()
+    expected = Run(model).three_steps()
+    assert fused_kernels() == before
+    run = Run(model, "ascend.jit_level=O1")
+    assert fused_kernels() > before and not any(tmp_path.iterdir())
+    comparison = Comparison(run.config.optimizer, tolerance=2e-6)  # AKG's own exponential would miss this
+    for outcome, wanted in zip(run.three_steps(), expected, strict=True):
+        assert comparison.differences([outcome], wanted) == []
+    for bad in (np.inf, np.nan):
+        batch = run.batch(4)
+        batch.loss_weights[5, 0] = bad
+        assert run.step(4, batch).result.overflow
+
+
+def test_fp16_is_not_fused_and_says_so(caplog):
+    with cpu_fusion(toy("train.precision=fp16 ascend.jit_level=O1")[0], World()):
+        assert "MS_DEV_GRAPH_KERNEL_FLAGS" not in os.environ
+    assert "O1 needs fp32" in caplog.text
 
 
 @pytest.mark.parametrize("bias_correction", [True, False])
