@@ -12,7 +12,7 @@ from mindllm.config.model import ModelConfig
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import Region, logical_tensors
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def adapted_architecture(stored: Architecture, model: ModelConfig) -> Architecture:
@@ -25,10 +25,10 @@ def adapt(weights: Weights, model: ModelConfig) -> Weights:
     stored, arch = weights.architecture, adapted_architecture(weights.architecture, model)
     tensors = dict(weights.tensors)
     if arch.head != stored.head:
-        log.info("Folding the head's normalisation into its weights.")
+        logger.debug("Folding the head's normalisation into its weights.")
         tensors["head.weight"] = _UnitRows(tensors["head.weight"])
     if arch.vocab != stored.vocab:
-        log.info("Growing the vocabulary from %d to %d; new rows start from the mean.", stored.vocab, arch.vocab)
+        logger.info("Growing the vocabulary from %d to %d; new rows start from the mean.", stored.vocab, arch.vocab)
         for spec in logical_tensors(arch).values():
             if spec.axes[0] == "vocab":
                 old, new = tensors[spec.name], (slice(stored.vocab, arch.vocab), *spec.whole[1:])

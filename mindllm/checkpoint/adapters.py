@@ -14,15 +14,15 @@ import numpy as np
 
 from mindllm.checkpoint.arrays import FLOATS, Array, InMemory, whole
 from mindllm.checkpoint.base import bare_architecture
-from mindllm.checkpoint.tables import listed
+from mindllm.checkpoint.tables import refuse_misfits
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.lora import Target
-from mindllm.errors import UserError
+from mindllm.errors import UserError, listed
 from mindllm.families.architecture import Architecture, Lora
 from mindllm.families.naming import Naming, StoredTensor
 from mindllm.families.tensors import TensorSpec, logical_tensors
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Factors(NamedTuple):
@@ -63,14 +63,10 @@ def read_factors(
             if not (a.dtype in FLOATS and b.dtype in FLOATS and all(np.isfinite(x).all() for x in factors[layer])):
                 faults["not finite numbers"].append(layer)
     faults["no adapter of an attention or feed-forward layer"] = list(left)
-    if any(faults.values()):
-        lines = "".join(f"\n  {fault}: {listed(names)}" for fault, names in faults.items() if names)
-        raise UserError(
-            f"The adapter in {origin} does not fit {arch.family} with {arch.layers} layers of width {arch.hidden}:"
-            f"{lines}\nCheck that model.weights is the model that it was trained on."
-        )
+    remedy = "Check that model.weights is the model that it was trained on."
+    refuse_misfits(faults, f"The adapter in {origin} does", arch, remedy)
     if not factors:
-        raise UserError(f"{origin} holds no adapter.")
+        raise UserError(f"{origin} holds no adapter. Name another in lora.weights.")
     return factors
 
 
@@ -88,7 +84,7 @@ def logical_adapter(factors: Mapping[str, Factors], scale: float, naming: Naming
         values[f"{linear}.lora_a"][: len(a)], values[f"{linear}.lora_b"][:, : len(a)] = a, b
     linears = [name.removesuffix(".lora_a") for name in values if name.endswith(".lora_a")]
     if absent := [linear for linear in linears if linear not in shares]:
-        log.warning("The adapter leaves these layers as they are: %s.", listed(absent))
+        logger.warning("The adapter leaves these layers as they are: %s.", listed(absent))
     return Adapter(lora, {name: InMemory(array) for name, array in values.items()})
 
 

@@ -1,10 +1,13 @@
 """Arrays that stay on disk until a region of them is read. Every format is opened as a composition of these."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from io import RawIOBase
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +18,10 @@ from mindllm.families.tensors import Region
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 
+MAX_AXES = 8
+
 Shape = tuple[int, ...]
+Layout = Mapping[str, tuple[Shape, np.dtype]]  # of the tensors in a file, by name
 
 
 class DamagedFile(UserError):
@@ -32,6 +38,13 @@ class Array(Protocol):
     def read(self, region: Region) -> np.ndarray:
         """A new array of the region, in the stored type."""
         ...
+
+
+def as_shape(lengths: Sequence[int]) -> Shape:
+    """Lengths from a file. Raises ValueError before anyone multiplies them."""
+    if len(lengths) > MAX_AXES or not all(type(length) is int and 0 <= length < 2**63 for length in lengths):
+        raise ValueError(f"a tensor's shape is not a list of at most {MAX_AXES} whole numbers")
+    return tuple(lengths)
 
 
 def whole(shape: Iterable[int]) -> Region:
@@ -61,9 +74,9 @@ class FileArray:
     dtype: np.dtype
 
     def __post_init__(self) -> None:
-        lengths = [length for _, length in self.extents]
-        if min(self.shape, default=0) < 0 or sum(lengths) != math.prod(self.shape) * self.dtype.itemsize:
-            raise ValueError(f"{sum(lengths)} bytes do not make a {self.dtype} tensor of shape {list(self.shape)}")
+        size = sum(length for _, length in self.extents)
+        if size != math.prod(as_shape(self.shape)) * self.dtype.itemsize:
+            raise ValueError(f"{size} bytes do not make a {self.dtype} tensor of shape {list(self.shape)}")
 
     def read(self, region: Region) -> np.ndarray:
         values = np.empty(shape_of(region), self.dtype)
@@ -82,13 +95,13 @@ class FileArray:
             raise DamagedFile(f"Cannot read {self.path}: {error.strerror}.") from error
         return values
 
-    def _fill(self, file: BinaryIO, target: memoryview, start: int) -> None:
+    def _fill(self, file: RawIOBase, target: memoryview, start: int) -> None:
         for offset, length in self.extents:
             while target and start < length:
                 file.seek(offset + start)
-                count = file.readinto(target[: length - start])  # type: ignore[attr-defined]
+                count = file.readinto(target[: length - start])
                 if not count:
-                    raise DamagedFile(f"{self.path} is cut short: it ends before byte {offset + length}.")
+                    raise DamagedFile(f"{self.path} is cut short: byte {offset + length} is missing. Copy it again.")
                 target, start = target[count:], start + count
             start -= length
 
@@ -158,14 +171,14 @@ class Mosaic:
 
 
 def tile_exactly(regions: Sequence[Region], shape: Shape) -> bool:
-    """Whether every element lies in one region and no more."""
-    if any(len(region) != len(shape) for region in regions):
+    """Whether every element lies in just one region, which is when their signed corners add up to the whole's."""
+    if any(len(region) != len(shape) or min(shape_of(region), default=1) <= 0 for region in regions):
         return False
-    bounds = np.array([[(axis.start, axis.stop) for axis in region] for region in regions]).reshape(-1, len(shape), 2)
-    starts, stops = bounds[..., 0], bounds[..., 1]
-    overlaps = (np.maximum(starts[:, None], starts) < np.minimum(stops[:, None], stops)).all(axis=-1)
-    inside = (starts >= 0).all() and (stops <= shape).all()
-    return bool(inside and overlaps.sum() == len(regions) and (stops - starts).prod(axis=1).sum() == math.prod(shape))
+    corners: Counter[Shape] = Counter()
+    for sign, region in [(-1, whole(shape)), *((1, region) for region in regions)]:
+        for corner in itertools.product(*(((axis.start, 1), (axis.stop, -1)) for axis in region)):
+            corners[tuple(place for place, _ in corner)] += sign * math.prod(side for _, side in corner)
+    return not any(corners.values())
 
 
 def row_blocks(shape: Shape, elements: int = 1 << 22) -> Iterator[Region]:

@@ -1,30 +1,26 @@
 """How an adapter knows the weights that it was trained on."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from pydantic import NonNegativeInt
 from xxhash import xxh3_64
 
 from mindllm.checkpoint.arrays import raw_bytes
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import WEIGHTS, TensorSource, logical_tensors
+from mindllm.storage.parsing import Fields
 
 _PATCH = (16, 256)  # rows and columns; stored fingerprints depend on it
 
 
-@dataclass(frozen=True, kw_only=True)
-class Base:
+class Base(Fields):
     fingerprint: str
     weights: str | None = None  # the hub id or path where they were
-    seed: int | None = None  # that they were drawn from, if they never were in a file
+    seed: NonNegativeInt | None = None  # that they were drawn from, if they never were in a file
 
-    @classmethod
-    def parse(cls, fields: Mapping[str, object]) -> "Base":
-        """Raises ValueError for fields from a file that describe no base."""
-        match fields:
-            case {"fingerprint": str(digest), "weights": str() | None as weights, "seed": int() | None as seed}:
-                return cls(fingerprint=digest, weights=weights, seed=seed)
-        raise ValueError("`base` must give a fingerprint, weights and a seed")
+    def model_post_init(self, context: object) -> None:
+        if not self.weights and self.seed is None:
+            raise ValueError("it gives neither weights nor a seed")
 
     def __str__(self) -> str:
         return self.weights or f"fresh weights of seed {self.seed}"

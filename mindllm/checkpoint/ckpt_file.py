@@ -4,15 +4,16 @@ A file is a row of records: a name, then dimensions, type and content. A large t
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from mindllm import storage
-from mindllm.checkpoint.arrays import BFLOAT16, Array, DamagedFile, FileArray, Shape, raw_bytes
+from mindllm.checkpoint.arrays import BFLOAT16, Array, DamagedFile, FileArray, Layout, Shape, raw_bytes
 from mindllm.checkpoint.protobuf import Message, bytes_field, integer_field, open_message
+from mindllm.storage.parsing import blaming
 
 RECORD_BYTES = 512 << 20  # MindSpore's own limit
 
@@ -31,20 +32,16 @@ _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 def open_ckpt(path: Path) -> dict[str, Array]:
     """The tensors, without the strings and single numbers in which a trainer keeps its counters."""
-    try:
-        with open_message(path) as file:
-            has_crc = file.buffer[-_CRC_BYTES:].startswith(_CRC_MARK)
-            records = defaultdict(list)
-            for record in Message(file.buffer, 0, file.stop - has_crc * _CRC_BYTES).messages(_RECORD):
-                records[record.text(_NAME)].append(record.message(_TENSOR))
-            return {name: _array(path, name, parts) for name, parts in records.items() if not _is_counter(parts[0])}
-    except ValueError as error:
-        raise DamagedFile(
-            f"{path} is not a sound MindSpore checkpoint: {error}. Copy it again, or decrypt it if it is encrypted."
-        ) from error
+    remedy = "Copy it again, or decrypt it if it is encrypted."
+    with blaming(f"{path} is not a sound MindSpore checkpoint", remedy, DamagedFile), open_message(path) as file:
+        has_crc = file.buffer[-_CRC_BYTES:].startswith(_CRC_MARK)
+        records = defaultdict(list)
+        for record in Message(file.buffer, 0, file.stop - has_crc * _CRC_BYTES).messages(_RECORD):
+            records[record.text(_NAME)].append(record.message(_TENSOR))
+        return {name: _array(path, name, parts) for name, parts in records.items() if not _is_counter(parts[0])}
 
 
-def write_ckpt(path: Path, layout: Mapping[str, tuple[Shape, np.dtype]], values: Iterable[np.ndarray]) -> None:
+def write_ckpt(path: Path, layout: Layout, values: Iterable[np.ndarray]) -> None:
     """Write the tensors one at a time, in the order of `layout`."""
     with storage.atomic_write(path) as file:
         remaining = iter(values)

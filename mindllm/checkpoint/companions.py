@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from mindllm.checkpoint.description import CONFIG
+from mindllm.storage.small_files import read_small_files
 from mindllm.tokenizers import Tokenizer
 
 SOURCE = "source"  # their folder within a checkpoint
+FETCHED = ("*.json", "*.model", "merges.txt", "*.py", "*.jinja")  # from a hub or a bucket, besides the tensors
 
 _MODELLING = ("*.py", CONFIG)
 _TOKENIZER_BOUND = ("*.model", "tokenizer.json", "generation_config.json")
@@ -16,9 +18,9 @@ def source_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
     home = folder / SOURCE if (folder / SOURCE / CONFIG).is_file() else folder
     if not (home / CONFIG).is_file():
         return {}
-    bound = _read(home, _TOKENIZER_BOUND)
+    bound = read_small_files(home, _TOKENIZER_BOUND)
     replaced = tokenizer and tokenizer.files and tokenizer.files[tokenizer.model_file] not in bound.values()
-    return _read(home, _MODELLING) | ({} if replaced else bound)
+    return read_small_files(home, _MODELLING) | ({} if replaced else bound)
 
 
 def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
@@ -30,7 +32,3 @@ def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes
     if own[tokenizer.model_file] in source.values():
         del own[tokenizer.model_file]
     return source | own
-
-
-def _read(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for each in patterns for path in sorted(folder.glob(each)) if path.is_file()}

@@ -1,6 +1,5 @@
 """Write weights in another tool's format, one tensor at a time, then read them back and compare."""
 
-import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ import numpy as np
 from mindllm import console, storage
 from mindllm.checkpoint import peft
 from mindllm.checkpoint.adaptation import adapt
-from mindllm.checkpoint.arrays import Array, Shape, row_blocks, whole
+from mindllm.checkpoint.arrays import Array, Layout, Shape, row_blocks, whole
 from mindllm.checkpoint.ckpt_file import write_ckpt
 from mindllm.checkpoint.companions import exported_files
 from mindllm.checkpoint.description import CONFIG, TRAINING_ONLY, describe
@@ -23,20 +22,18 @@ from mindllm.checkpoint.merging import adapted_linears
 from mindllm.checkpoint.native import saved_tensors
 from mindllm.checkpoint.opening import open_weights
 from mindllm.checkpoint.safetensors_file import write_safetensors
-from mindllm.checkpoint.tables import listed, naming_for
+from mindllm.checkpoint.tables import naming_for
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.model import ModelConfig
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError, UserError, listed
 from mindllm.families.family import Format
 from mindllm.families.naming import StoredTensor
 from mindllm.families.tensors import WEIGHTS
 from mindllm.tokenizers import Tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
-
-_Layout = Mapping[str, tuple[Shape, np.dtype]]
 
 
 def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, out: Path) -> None:
@@ -44,7 +41,7 @@ def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, ou
     tensors = naming_for(weights.architecture, to).stored_tensors(weights.architecture)
     layout = {name: (stored.shape, _dtype(weights, stored)) for name, stored in tensors.items()}
     files = exported_files(weights.folder, tokenizer)
-    config = _config(weights, tokenizer, layout, json.loads(files.pop(CONFIG, "{}")))
+    config = _config(weights, tokenizer, layout, storage.parse_json(files.pop(CONFIG, b"{}")))
     with filling(out, _bytes(layout)):
         with console.phase(f"Writing {out}"):
             _WRITERS[to](out, layout, (_values(weights, stored, layout[name][1]) for name, stored in tensors.items()))
@@ -53,7 +50,7 @@ def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, ou
         with console.phase("Reading the export back"):
             _compare(weights, out)
     if to == "hf" and config["model_type"] == "baichuan" and "auto_map" not in config:
-        log.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
+        logger.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
 
 
 def export_adapter(weights: Weights, tokenizer: Tokenizer | None, out: Path) -> None:
@@ -61,8 +58,8 @@ def export_adapter(weights: Weights, tokenizer: Tokenizer | None, out: Path) -> 
     arch, linears = weights.architecture, adapted_linears(weights)
     if arch.lora is None or weights.base is None:
         raise UserError(f"{weights.folder} holds no adapter. Train with a `lora` block, or use --to hf.")
-    size = sum(spec.size for spec in saved_tensors(arch).values())
-    with filling(out, 3 * 4 * size):  # at worst, fusing triples an adapter
+    fp32_bytes = 4 * sum(spec.size for spec in saved_tensors(arch).values())
+    with filling(out, 3 * fp32_bytes):  # at worst, fusing triples an adapter
         storage.write_files(out, tokenizer.files if tokenizer else {})
         peft.write_adapter(weights, arch.lora, weights.base, out)
         lora, copy = peft.read_adapter(out, arch)
@@ -114,11 +111,11 @@ def _values(weights: Weights, stored: StoredTensor, dtype: np.dtype) -> np.ndarr
     return stored.join(parts)
 
 
-def _bytes(layout: _Layout) -> int:
+def _bytes(layout: Layout) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
-def _config(weights: Weights, tokenizer: Tokenizer | None, layout: _Layout, source: dict[str, Any]) -> dict[str, Any]:
+def _config(weights: Weights, tokenizer: Tokenizer | None, layout: Layout, source: dict[str, Any]) -> dict[str, Any]:
     """The source's config.json, which may name its modelling code, under what is true now."""
     config = describe(weights.architecture)
     if source.get("model_type") == config["model_type"]:
@@ -137,7 +134,7 @@ def check_target(out: Path, needed: int = 0) -> None:
         raise UserError(f"The export needs {needed / 1e9:.3g} GB, and {out} has {free / 1e9:.3g} GB free.")
 
 
-def _write_huggingface(out: Path, layout: _Layout, values: Iterator[np.ndarray]) -> None:
+def _write_huggingface(out: Path, layout: Layout, values: Iterator[np.ndarray]) -> None:
     shards: list[dict[str, tuple[Shape, np.dtype]]] = [{}]
     for name, entry in layout.items():
         if shards[-1] and _bytes(shards[-1] | {name: entry}) > SHARD_BYTES:
@@ -155,11 +152,11 @@ def _write_huggingface(out: Path, layout: _Layout, values: Iterator[np.ndarray])
     storage.write_json(out / (SAFETENSORS + INDEX_SUFFIX), index)
 
 
-def _write_mindformers(out: Path, layout: _Layout, values: Iterator[np.ndarray]) -> None:
+def _write_mindformers(out: Path, layout: Layout, values: Iterator[np.ndarray]) -> None:
     write_ckpt(out / "model.ckpt", layout, values)
 
 
-_WRITERS: dict[Format, Callable[[Path, _Layout, Iterator[np.ndarray]], None]] = {
+_WRITERS: dict[Format, Callable[[Path, Layout, Iterator[np.ndarray]], None]] = {
     "hf": _write_huggingface,
     "mindformers": _write_mindformers,
 }

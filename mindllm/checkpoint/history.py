@@ -12,7 +12,7 @@ from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
 from mindllm.config.checkpoint import CheckpointConfig
 from mindllm.families.tensors import STATE_KINDS
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
@@ -67,7 +67,7 @@ def latest_checkpoint(
             verify(checkpoint)
             return checkpoint
         except DamagedFile as error:
-            log.warning("Passing over checkpoint %s: %s", folder.name, error)
+            logger.warning("Passing over checkpoint %s: %s", folder.name, error)
             damage = damage if is_unfinished(folder) else error
     if damage:
         raise DamagedFile(
@@ -106,4 +106,4 @@ def set_aside_after(output_dir: str | Path, step: int) -> None:
             if storage.fetch(metrics).is_file():  # it is about to lose these steps
                 storage.copy_file(metrics, aside / METRICS)
                 storage.hand_over(aside / METRICS)
-            log.warning("Moved %s to %s. Delete it when you no longer need it.", folder.name, storage.address(aside))
+            logger.warning("Moved %s to %s. Delete it when you no longer need it.", folder.name, storage.address(aside))

@@ -1,18 +1,24 @@
 """Open a Hugging Face folder, and fetch one from the hub."""
 
+import logging
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint.arrays import Array, DamagedFile
+from mindllm.checkpoint.companions import FETCHED
 from mindllm.checkpoint.description import CONFIG, read_description
 from mindllm.checkpoint.safetensors_file import open_safetensors
-from mindllm.checkpoint.tables import listed, logical_arrays, naming_for
+from mindllm.checkpoint.tables import logical_arrays, naming_for
 from mindllm.checkpoint.torch_file import open_torch
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.model import ModelConfig
-from mindllm.errors import UserError
+from mindllm.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
 
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
@@ -21,7 +27,6 @@ _CONTAINERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     SAFETENSORS: open_safetensors,
     "pytorch_model.bin": open_torch,
 }
-_SMALL_FILES = ["*.json", "*.model", "*.txt", "*.py", "*.jinja"]
 
 
 def is_weights_file(path: Path) -> bool:
@@ -48,10 +53,14 @@ def download(hub_id: str) -> Path:
     """The cached folder, with one form of the weights and none of the repository's other large files."""
     from huggingface_hub import snapshot_download
 
+    is_cached = (config := cached_config(hub_id)) is not None and holds_weights(config.parent)
+    if not is_cached:
+        logger.info("Downloading %s from the Hugging Face hub.", hub_id)
     for container in _CONTAINERS:
-        patterns = [*_SMALL_FILES, _with_shards(container)]
+        patterns = [*FETCHED, _with_shards(container)]
         try:
-            folder = Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            with _progress_bars(hidden=is_cached):
+                folder = Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
         except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
             cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise UserError(
@@ -64,6 +73,11 @@ def download(hub_id: str) -> Path:
 
 
 def cached_config(hub_id: str) -> Path | None:
+    from huggingface_hub.constants import HF_HUB_CACHE  # the rest of that package is slow to import
+
+    if not os.path.isdir(os.path.join(HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")):
+        return None
+
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -73,33 +87,53 @@ def cached_config(hub_id: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
+@contextmanager
+def _progress_bars(*, hidden: bool) -> Iterator[None]:
+    """The client draws one even when it has nothing to fetch."""
+    from huggingface_hub import utils
+
+    if hides := hidden and not utils.are_progress_bars_disabled():
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hides:
+            utils.enable_progress_bars()
+
+
 def _with_shards(container: str) -> str:
     return container.replace(".", "*.")
 
 
 def _stored_arrays(folder: Path) -> dict[str, Array]:
     for container, open_file in _CONTAINERS.items():
-        index = folder / (container + INDEX_SUFFIX)
-        if (folder / container).is_file():
-            return open_file(folder / container)
-        if shards := _indexed(index) if index.is_file() else sorted(folder.glob(container.replace(".", "-*."))):
-            arrays: dict[str, Array] = {}
-            for shard in shards:
-                found = open_file(shard)
-                if repeated := [name for name in found if name in arrays]:
-                    raise UserError(
-                        f"{shard} repeats tensors of another file: {listed(repeated)}. Remove the stale one."
-                    )
-                arrays |= found
+        arrays: dict[str, Array] = {}
+        for shard in (shards := _shards(folder, container)):
+            found = open_file(shard)
+            if repeated := [name for name in found if name in arrays]:
+                raise UserError(f"{shard} repeats tensors of another file: {listed(repeated)}. Remove the stale one.")
+            arrays |= found
+        if shards:
             return arrays
-    raise UserError(f"{folder} holds no weights: there is no {' and no '.join(map(_with_shards, _CONTAINERS))}.")
+    names = " and no ".join(map(_with_shards, _CONTAINERS))
+    raise UserError(f"{folder} holds no weights: there is no {names}. Copy or download them again.")
 
 
-def _indexed(index: Path) -> list[Path]:
+def _shards(folder: Path, container: str) -> list[Path]:
+    index = folder / (container + INDEX_SUFFIX)
+    if os.path.lexists(folder / container):
+        names = {container}
+    elif index.is_file():
+        names = _indexed(index)
+    else:
+        names = {path.name for path in folder.glob(container.replace(".", "-*."))}
+    if missing := sorted(name for name in names if not os.path.isfile(folder / name)):
+        raise DamagedFile(f"{folder} lacks these files of its weights: {listed(missing)}. Copy or download them again.")
+    return [folder / name for name in sorted(names)]
+
+
+def _indexed(index: Path) -> set[str]:
     files = storage.read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
         raise UserError(f"{index}: `weight_map` must give, for each tensor, the name of a file in the same folder.")
-    shards = [index.parent / name for name in sorted(set(files.values()))]
-    if missing := [shard.name for shard in shards if not shard.is_file()]:
-        raise DamagedFile(f"{index} names files that are not there: {listed(missing)}. Copy or download them again.")
-    return shards
+    return set(files.values())

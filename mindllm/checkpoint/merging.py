@@ -10,16 +10,16 @@ from mindllm.checkpoint.base import bare_architecture
 from mindllm.checkpoint.weights import Weights
 from mindllm.families.tensors import Region, logical_tensors
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def for_inference(weights: Weights) -> Weights:
     lora, arch = weights.architecture.lora, bare_architecture(weights.architecture)
     tensors = {name: weights.tensors[name] for name in logical_tensors(arch)}
     if weights.architecture.mtp_depth:
-        log.info("Leaving out the modules of multi-token prediction, which only training uses.")
+        logger.info("Leaving out the modules of multi-token prediction, which only training uses.")
     if lora:
-        log.info("Merging the adapter, of rank %d and alpha %g, into its base.", lora.rank, lora.alpha)
+        logger.info("Merging the adapter, of rank %d and alpha %g, into its base.", lora.rank, lora.alpha)
         for linear in adapted_linears(weights):
             base, a, b = (weights.tensors[f"{linear}.{part}"] for part in ("weight", "lora_a", "lora_b"))
             tensors[f"{linear}.weight"] = _Merged(base, a, b, lora.scale)

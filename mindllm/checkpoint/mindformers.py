@@ -12,15 +12,15 @@ from mindllm.checkpoint.base import bare_architecture
 from mindllm.checkpoint.ckpt_file import open_ckpt
 from mindllm.checkpoint.description import CONFIG, RECORD, read_description
 from mindllm.checkpoint.strategy_file import TensorLayout, read_strategies
-from mindllm.checkpoint.tables import listed, logical_arrays, naming_for
+from mindllm.checkpoint.tables import logical_arrays, naming_for
 from mindllm.checkpoint.weights import Weights
 from mindllm.config.lora import LoraConfig
 from mindllm.config.model import ModelConfig
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief, listed
 from mindllm.families import find_family, resolve_architecture
 from mindllm.families.architecture import Architecture
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SUFFIX = ".ckpt"
 
@@ -90,7 +90,7 @@ def _architecture(path: Path, config: Path, found: Mapping[str, Array], model: M
     stored: dict[str, object] = {"head": None} if (smallest.head, model.head) == ("normalized", "plain") else {}
     if model.size is None or model.vocab is not None:
         tables = [array for name, array in found.items() if naming.bare(name) == naming.bare(naming.token_table)]
-        stored["vocab"] = tables[0].shape[0] if tables else model.vocab or smallest.vocab
+        stored["vocab"] = (tables and tables[0].shape[0]) or model.vocab or smallest.vocab
     return resolve_architecture(model.model_copy(update=stored | {"mtp_depth": 0}))
 
 
@@ -122,7 +122,7 @@ def _numbered_saves(folders: Mapping[int, Path]) -> dict[int, dict[tuple[int, ..
 def _files_of_save(folders: Mapping[int, Path], number: tuple[int, ...]) -> dict[int, Path]:
     saves = _numbered_saves(folders)
     if lacking := [folders[rank] for rank in saves if number not in saves[rank]]:
-        raise DamagedFile(f"The save that model.weights names is missing from {listed(lacking)}.")
+        raise DamagedFile(f"The save that model.weights names is missing from {listed(lacking)}. Name another.")
     return {rank: files[number] for rank, files in saves.items()}
 
 
@@ -134,9 +134,9 @@ def _newest_common_save(folders: Mapping[int, Path]) -> dict[int, Path]:
         raise DamagedFile(f"No step was saved by every rank. The newest files are {newest}.")
     chosen = {rank: files[max(common)] for rank, files in saves.items()}
     if behind := [rank for rank, files in saves.items() if max(files) < max(map(max, saves.values()))]:
-        log.warning("The newest save is missing on rank %s, so an earlier one is used.", listed(behind))
+        logger.warning("The newest save is missing on rank %s, so an earlier one is used.", listed(behind))
     if any(len(files) > 1 for files in saves.values()):
-        log.info("Using %s, the newest complete save.", next(iter(chosen.values())).name)
+        logger.info("Using %s, the newest complete save.", next(iter(chosen.values())).name)
     return chosen
 
 
@@ -169,7 +169,7 @@ def _merge(folder: Path, by_rank: Mapping[int, Mapping[str, Array]], strategies:
         elif max(by_rank) < stage_size:
             merged[name] = slices[min(slices)]  # whole, or else it will be reported as misshapen
         else:  # a stage may save untrained copies of other stages' tensors, so any guess could be wrong
-            raise UserError(f"No strategy file of {folder} places {name}. Add the files of every pipeline stage.")
+            raise UserError(f"No strategy file of {folder} places {brief(name)}. Add those of every pipeline stage.")
     return merged
 
 
@@ -177,7 +177,9 @@ def _place(folder: Path, name: str, layout: TensorLayout, slices: Mapping[int, A
     held = {rank: slices[rank] for rank in layout.ranks if rank in slices}
     forms = {(array.shape, array.dtype) for array in held.values()}
     if len(forms) > 1 or any(len(shape) != len(layout.splits) for shape, _ in forms):
-        raise UserError(f"The slices of {name} in {folder} do not fit the strategy file. Is it that of the same run?")
+        raise UserError(
+            f"The slices of {brief(name)} in {folder} do not fit the strategy file. Is it that of the same run?"
+        )
     tiles = {}
     for rank, array in held.items():
         region = layout.region(rank, array.shape)
@@ -185,5 +187,8 @@ def _place(folder: Path, name: str, layout: TensorLayout, slices: Mapping[int, A
     shape = layout.whole_shape(held[min(held)].shape) if held else ()
     if not held or not tile_exactly([region for region, _ in tiles.values()], shape):
         absent = listed([rank for rank in layout.ranks if rank not in held])
-        raise DamagedFile(f"{folder} lacks the slice of {name} " + (f"from rank {absent}." if absent else "in part."))
+        raise DamagedFile(
+            f"{folder} lacks the slice of {brief(name)} {f'from rank {absent}' if absent else 'in part'}. "
+            "Copy every rank's folder, and the strategy file of the same run."
+        )
     return Mosaic(shape, list(tiles.values()))

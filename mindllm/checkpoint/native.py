@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
 from xxhash import xxh3_64_hexdigest as checksum
 
 from mindllm import storage
@@ -18,6 +20,7 @@ from mindllm.checkpoint.arrays import (
     FileArray,
     Mosaic,
     View,
+    as_shape,
     raw_bytes,
     relative,
     shape_of,
@@ -27,17 +30,41 @@ from mindllm.checkpoint.arrays import (
 from mindllm.checkpoint.base import Base
 from mindllm.checkpoint.description import parse_architecture
 from mindllm.checkpoint.safetensors_file import write_safetensors
-from mindllm.checkpoint.tables import listed
 from mindllm.checkpoint.weights import Weights
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError, UserError, brief, listed
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import STATE_KINDS, WEIGHTS, Piece, Region, TensorSpec, logical_tensors
+from mindllm.storage.parsing import Fields, blaming
 
 MANIFEST = "manifest.json"
 VERSION = 2  # added adapters, experts and multi-token prediction
 
 _FP32 = np.dtype(np.float32)
 _BLOCK_BYTES = 4 << 20  # each block of rows has a checksum, so a reader checks what it reads and no more
+
+
+class _File(Fields):
+    bytes: NonNegativeInt
+    checksum: str | None = None  # of a file that holds no slices
+
+
+class _Slice(Fields):
+    kind: str
+    name: str
+    region: list[list[NonNegativeInt]]  # a start and a stop for each axis
+    block_rows: PositiveInt
+    checksums: list[str]
+    file: str
+    offset: NonNegativeInt
+
+
+class _Manifest(Fields):
+    step: NonNegativeInt
+    architecture: dict[str, Any]
+    state: dict[str, Any]
+    files: dict[str, _File]
+    slices: list[_Slice]
+    base: Base | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,12 +134,12 @@ def write_manifest(
         content = (folder / name).read_bytes()
         files[name] = {"bytes": len(content), "checksum": checksum(content)}
     slices = [entry for part in parts for entry in part["slices"]]
+    body: dict[str, Any] = {"step": step, "architecture": asdict(arch), "state": state, "files": files}
+    body |= {"slices": slices, "base": base and base.model_dump()}
     try:
-        _mosaics(folder, arch, slices)
+        _mosaics(folder, arch, _Manifest.model_validate(body))
     except ValueError as error:
         raise RunError(f"The parts of {folder} make no checkpoint: {error}.") from error
-    body = {"step": step, "architecture": asdict(arch), "state": state, "files": files, "slices": slices}
-    body["base"] = base and asdict(base)
     storage.write_json(folder / MANIFEST, {"version": VERSION, "checksum": _digest(body), **body}, indent=None)
     for marker in markers:
         storage.remove(marker)
@@ -132,36 +159,37 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         raise UserError(f"{path} has format version {version}, and this mindllm reads up to {VERSION}. Upgrade it.")
     if version not in range(1, VERSION + 1) or expected != _digest(body):
         raise DamagedFile(f"{path} does not match its checksum.")
-    try:
-        for name, entry in body["files"].items():
-            _check_file(_inside(folder, name), entry)
-        arch = parse_architecture(body["architecture"])
-        arrays = _mosaics(folder, arch, body["slices"])
-        return Checkpoint(
-            architecture=arch,
-            folder=folder,
-            tensors={name: arrays[WEIGHTS, name] for name in saved_tensors(arch)},
-            base=Base.parse(body["base"]) if arch.lora else None,
-            moments={key: array for key, array in arrays.items() if key[0] != WEIGHTS},
-            step=body["step"],
-            state=body["state"],
-        )
-    except (ValueError, KeyError, TypeError) as error:
-        raise DamagedFile(f"{path} describes no checkpoint: {error}.") from error
+    with blaming(f"{path} describes no checkpoint", "Restore a copy.", DamagedFile):
+        manifest = _Manifest.model_validate(body)
+        for name, entry in manifest.files.items():
+            _check_file(folder, name, entry)
+        arch = parse_architecture(manifest.architecture)
+        if arch.lora and manifest.base is None:
+            raise ValueError("its adapter does not know its base")
+        arrays = _mosaics(folder, arch, manifest)
+    return Checkpoint(
+        architecture=arch,
+        folder=folder,
+        tensors={name: arrays[WEIGHTS, name] for name in saved_tensors(arch)},
+        base=manifest.base if arch.lora else None,
+        moments={key: array for key, array in arrays.items() if key[0] != WEIGHTS},
+        step=manifest.step,
+        state=manifest.state,
+    )
 
 
 @dataclass(frozen=True)
 class _CheckedSlice(View):
     source: FileArray
-    entry: Mapping[str, Any]
+    entry: _Slice
 
     def read(self, region: Region) -> np.ndarray:
-        size = self.entry["block_rows"]
-        first, last = region[0].start // size, math.ceil(region[0].stop / size)
+        size = self.entry.block_rows
+        first, last = region[0].start // size, -(-region[0].stop // size)
         blocks = (slice(first * size, min(last * size, self.shape[0])), *whole(self.shape[1:]))
         values = self.source.read(blocks)
-        if _checksums(values, size) != self.entry["checksums"][first:last]:
-            raise DamagedFile(f"{self.source.path} is damaged: {self.entry['name']} does not match its checksum.")
+        if _checksums(values, size) != self.entry.checksums[first:last]:
+            raise DamagedFile(f"{self.source.path} is damaged: {self.entry.name} does not match its checksum.")
         return values if blocks == region else values[relative(region, blocks)].copy()
 
 
@@ -189,32 +217,32 @@ def _digest(body: Mapping[str, Any]) -> str:
     return checksum(json.dumps(body).encode())
 
 
-def _inside(folder: Path, name: str) -> Path:
+def _check_file(folder: Path, name: str, entry: _File) -> None:
+    path = folder / name
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"{name} is outside its folder")
-    return folder / name
-
-
-def _check_file(path: Path, entry: Mapping[str, Any]) -> None:
-    if not path.is_file():
-        raise DamagedFile(f"{path} is missing.")
-    if (size := path.stat().st_size) != entry["bytes"]:
-        fault = "cut short" if size < entry["bytes"] else "too long"
-        raise DamagedFile(f"{path} is {fault}: it has {size} bytes instead of {entry['bytes']}.")
-    if "checksum" in entry and checksum(path.read_bytes()) != entry["checksum"]:
+    if not os.path.isfile(path):
+        raise DamagedFile(f"{folder / brief(name)} is missing.")
+    if (size := path.stat().st_size) != entry.bytes:
+        fault = "cut short" if size < entry.bytes else "too long"
+        raise DamagedFile(f"{path} is {fault}: it has {size} bytes instead of {entry.bytes}.")
+    if entry.checksum is not None and checksum(path.read_bytes()) != entry.checksum:
         raise DamagedFile(f"{path} does not match its checksum.")
 
 
-def _mosaics(folder: Path, arch: Architecture, slices: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], Array]:
-    specs = saved_tensors(arch)
+def _mosaics(folder: Path, arch: Architecture, manifest: _Manifest) -> dict[tuple[str, str], Array]:
+    specs, paths = saved_tensors(arch), {name: folder / name for name in manifest.files}
     tiles: dict[tuple[str, str], list[tuple[Region, Array]]] = {(WEIGHTS, name): [] for name in specs}
-    for entry in slices:
-        if entry["kind"] not in STATE_KINDS or entry["name"] not in specs:
-            raise ValueError(f"the model has no {entry['kind']} of {entry['name']}")
-        region = tuple(slice(start, stop) for start, stop in entry["region"])
-        extent = (entry["offset"], math.prod(shape_of(region)) * _FP32.itemsize)
-        stored = FileArray(_inside(folder, entry["file"]), [extent], shape_of(region), _FP32)
-        tiles.setdefault((entry["kind"], entry["name"]), []).append((region, _CheckedSlice(stored, entry)))
+    for entry in manifest.slices:
+        if entry.kind not in STATE_KINDS or entry.name not in specs:
+            raise ValueError(f"the model has no {entry.kind} of {entry.name}")
+        region = tuple(slice(start, stop) for start, stop in entry.region)
+        shape = as_shape(shape_of(region))
+        size = math.prod(shape) * _FP32.itemsize
+        if entry.file not in paths or entry.offset + size > manifest.files[entry.file].bytes:
+            raise ValueError(f"a slice of {entry.name} lies outside the checkpoint's files")
+        stored = FileArray(paths[entry.file], [(entry.offset, size)], shape, _FP32)
+        tiles.setdefault((entry.kind, entry.name), []).append((region, _CheckedSlice(stored, entry)))
     if faulty := [
         f"{kind} of {name}"
         for (kind, name), found in tiles.items()

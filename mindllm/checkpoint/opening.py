@@ -15,7 +15,7 @@ from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _KINDS = (
     "Name a folder with model*.safetensors or pytorch_model*.bin, a .ckpt file, a folder of rank_N folders, "
@@ -91,6 +91,6 @@ def _open_by_kind(path: Path, model: ModelConfig) -> Weights:
     if peft.holds_adapter(path):
         raise UserError(_ONLY_AN_ADAPTER.format(path, peft.named_base(path)))
     if checkpoint := newest_in(path):
-        log.info("model.weights: using %s.", checkpoint.folder)
+        logger.info("model.weights: using %s.", checkpoint.folder)
         return checkpoint
     raise _NoWeights(f"model.weights: {path} holds no weights. {_KINDS}")

@@ -1,11 +1,8 @@
 """The adapter folders of Hugging Face's PEFT."""
 
-import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +21,17 @@ from mindllm.checkpoint.safetensors_file import open_safetensors, write_safetens
 from mindllm.checkpoint.tables import naming_for
 from mindllm.checkpoint.torch_file import open_torch
 from mindllm.checkpoint.weights import Weights
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 from mindllm.families.architecture import Architecture, Lora
 from mindllm.families.family import positive, require
-
-log = logging.getLogger(__name__)
+from mindllm.storage.parsing import blaming
 
 CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
 RECORD = "mindllm.json"  # apart, since PEFT warns of keys that it does not know
 _RECORD_VERSION = 1
+MAX_BRANCHES = 4  # in one pattern. With more, or with a repeated group, matching might never end.
+MAX_SCALE = 1e6
 
 _CONTAINERS = {SAFETENSORS: open_safetensors, "adapter_model.bin": open_torch}
 _PREFIX, _SUFFIXES = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
@@ -54,30 +52,31 @@ def recorded_base(folder: Path) -> Base | None:
     """Only our own exports have one."""
     if not (folder / RECORD).is_file():
         return None
-    with _reading(folder / RECORD) as record:
+    record = storage.read_json(folder / RECORD)
+    with blaming(folder / RECORD, "Delete that file to use the adapter without a check of its base."):
         if record["version"] != _RECORD_VERSION:
-            raise ValueError(f"it has version {record['version']!r}; upgrade mindllm")
-        return Base.parse(record["base"])
+            raise ValueError(f"it has version {record['version']!r}, so upgrade mindllm")
+        return Base.model_validate(record["base"])
 
 
 def named_base(folder: Path) -> str:
     """For messages."""
     config = storage.read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    return str(config.get("base_model_name_or_path") or "a model that it does not name")
+    return brief(config.get("base_model_name_or_path") or "a model that it does not name")
 
 
 def read_adapter(folder: Path, arch: Architecture) -> Adapter:
     naming = naming_for(bare_architecture(arch), "hf")
-    with _reading(folder / CONFIG) as config:
+    config = storage.read_json(folder / CONFIG)
+    with blaming(folder / CONFIG, "Mend it, or merge the adapter in PEFT and name the result in model.weights."):
         _check_options(config)
         factors = read_factors(_stored_arrays(folder), _SUFFIXES, naming, arch, folder)
-        scale = _scale(config, positive(config, "lora_alpha"), positive(config, "r"))
+        rank_of, alpha_of = _setting(config, "r", "rank_pattern"), _setting(config, "lora_alpha", "alpha_pattern")
+        scale = _scale(config, config["lora_alpha"], config["r"])
         for layer, (a, b) in factors.items():
-            rank = _setting(config, "r", "rank_pattern", layer)
-            alpha = _setting(config, "lora_alpha", "alpha_pattern", layer)
-            if rank != len(a):
-                raise ValueError(f"it gives {layer} the rank {rank}, but its tensors have {len(a)}")
-            b *= _scale(config, alpha, rank) / scale
+            if rank_of(layer) != len(a):
+                raise ValueError(f"it gives {layer} the rank {rank_of(layer)}, but its tensors have {len(a)}")
+            b *= _scale(config, alpha_of(layer), len(a)) / scale
     return logical_adapter(factors, scale, naming, arch)
 
 
@@ -90,7 +89,7 @@ def write_adapter(weights: Weights, lora: Lora, base: Base, out: Path) -> None:
         for suffix, values in zip(_SUFFIXES, both, strict=True)
     }
     write_safetensors(out / SAFETENSORS, {name: (x.shape, x.dtype) for name, x in tensors.items()}, tensors.values())
-    storage.write_json(out / RECORD, {"version": _RECORD_VERSION, "base": asdict(base)})
+    storage.write_json(out / RECORD, {"version": _RECORD_VERSION, "base": base.model_dump()})
     ranks = {_module(layer, layers, factors): len(a) for layer, (a, _) in factors.items()}
     fused = {module: rank for module, rank in ranks.items() if rank != lora.rank}
     config = {
@@ -110,16 +109,6 @@ def write_adapter(weights: Weights, lora: Lora, base: Base, out: Path) -> None:
     storage.write_json(out / CONFIG, config)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        yield storage.read_json(path)
-    except KeyError as error:
-        raise UserError(f"{path} lacks the key {error}.") from error
-    except (ValueError, TypeError, OverflowError, re.error) as error:
-        raise UserError(f"{path}: {error}.") from error
-
-
 def _check_options(config: Mapping[str, Any]) -> None:
     require(config, "peft_type", "LORA")
     require(config, "task_type", "CAUSAL_LM", None)
@@ -128,29 +117,39 @@ def _check_options(config: Mapping[str, Any]) -> None:
     require(config, "init_lora_weights", True, False, "gaussian", "eva", "orthogonal")  # others change the base
     for key in sorted(config.keys() - _READ - _TOLD_BY_THE_TENSORS - _WITHOUT_EFFECT):
         if config[key]:
-            raise ValueError(
-                f"`{key}` is not supported. Merge the adapter in PEFT, and name the result in model.weights"
-            )
+            raise ValueError(f"`{key}` is not supported")
 
 
 def _stored_arrays(folder: Path) -> dict[str, Array]:
     for container, open_file in _CONTAINERS.items():
         if (folder / container).is_file():
             return {name.removeprefix(_PREFIX): array for name, array in open_file(folder / container).items()}
-    raise UserError(f"{folder} holds no {' and no '.join(_CONTAINERS)}.")
+    raise UserError(f"{folder} holds no {' and no '.join(_CONTAINERS)}. Copy the adapter again.")
 
 
-def _setting(config: Mapping[str, Any], key: str, exceptions: str, layer: str) -> Any:
-    """The first pattern that matches the end of a layer's name overrides the key."""
-    patterns = config.get(exceptions) or {}
+def _setting(config: Mapping[str, Any], key: str, exceptions: str) -> Callable[[str], Any]:
+    """A layer's value. The first pattern that matches the end of its name overrides the key."""
+    default, patterns = positive(config, key), config.get(exceptions) or {}
     if not isinstance(patterns, dict):
         raise ValueError(f"`{exceptions}` must map patterns to numbers")
-    matches = (positive(patterns, pattern) for pattern in patterns if re.search(rf"(?:^|\.)(?:{pattern})$", layer))
-    return next(matches, config[key])
+    values = [(_compile(pattern), positive(patterns, pattern)) for pattern in patterns]
+    return lambda layer: next((value for pattern, value in values if pattern.search(layer)), default)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    if sum(map(pattern.count, "*+?{(")) > MAX_BRANCHES or re.search(r"\)[*+{]", pattern) or len(pattern) > 200:
+        raise ValueError(f"the pattern {brief(pattern)} is too intricate, so spell out the names of its layers")
+    try:
+        return re.compile(rf"(?:^|\.)(?:{pattern})$")
+    except re.error as error:
+        raise ValueError(f"the pattern {pattern} is broken: {error.msg}") from error
 
 
 def _scale(config: Mapping[str, Any], alpha: float, rank: int) -> float:
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if not 1 / MAX_SCALE <= scale <= MAX_SCALE:
+        raise ValueError(f"an alpha of {alpha} and a rank of {rank} make a scale beyond the limit of {MAX_SCALE:g}")
+    return scale
 
 
 def _module(layer: str, layers: Mapping[str, object], factors: Mapping[str, Factors]) -> str:

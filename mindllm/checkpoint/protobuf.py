@@ -74,6 +74,8 @@ class Message:
 
 @contextmanager
 def open_message(path: Path) -> Iterator[Message]:
+    if not path.is_file():  # a pipe would never open
+        raise ValueError("it is no regular file")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
         yield Message(buffer, 0, len(buffer))
 

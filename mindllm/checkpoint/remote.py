@@ -5,14 +5,15 @@ from pathlib import Path
 from mindllm import storage
 from mindllm.checkpoint import mindformers
 from mindllm.checkpoint.adaptation import adapted_architecture
+from mindllm.checkpoint.companions import FETCHED
 from mindllm.checkpoint.description import CONFIG, parse_architecture, read_description
 from mindllm.checkpoint.history import CHECKPOINTS, complete_folders
 from mindllm.checkpoint.native import MANIFEST
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture
+from mindllm.storage.parsing import blaming
 
-_COMPANIONS = ("*.json", "*.model", "merges.txt", "*.py", "*.jinja")
 _RANK_FOLDERS = ("rank_*", "ckpt_rank_*")
 _STRATEGIES = ("strategy", f"*strategy*{mindformers.SUFFIX}")
 
@@ -29,14 +30,14 @@ def fetch_weights(name: str) -> Path:
         raise UserError(f"There is nothing at {name}. Check the URL.")
     folder = _folder(path)
     if path != folder and path.suffix == mindformers.SUFFIX:
-        storage.pull(path, *(folder / pattern for pattern in _COMPANIONS))
+        storage.pull(path, *(folder / pattern for pattern in FETCHED))
     elif storage.is_file(folder / MANIFEST):
         storage.pull(folder)
     else:
         tensors = ["*.safetensors", f"*{mindformers.SUFFIX}", *_RANK_FOLDERS, *_STRATEGIES]
         if not storage.listing(folder / "*.safetensors"):
             tensors.append("*model*.bin")
-        storage.pull(*(folder / pattern for pattern in (*_COMPANIONS, *tensors)))
+        storage.pull(*(folder / pattern for pattern in (*FETCHED, *tensors)))
         if any(any(folder.glob(pattern)) for pattern in _RANK_FOLDERS):
             storage.pull(*(folder.parent / pattern for pattern in _STRATEGIES))
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,7 +64,5 @@ def _folder(path: Path) -> Path:
 
 
 def _recorded(manifest: Path) -> Architecture:
-    try:
+    with blaming(f"{storage.address(manifest)} describes no checkpoint", "Restore a copy."):
         return parse_architecture(storage.read_json(manifest)["architecture"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{storage.address(manifest)} describes no checkpoint: {error}.") from error

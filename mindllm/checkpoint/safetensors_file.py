@@ -4,16 +4,19 @@ The library of that name holds every tensor in memory to write, and maps whole f
 than the host's memory, so this module streams.
 """
 
+import itertools
 import json
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from pydantic import NonNegativeInt, TypeAdapter
 
 from mindllm import storage
-from mindllm.checkpoint.arrays import BFLOAT16, Array, DamagedFile, FileArray, Shape, raw_bytes
+from mindllm.checkpoint.arrays import BFLOAT16, Array, DamagedFile, FileArray, Layout, raw_bytes
+from mindllm.storage.parsing import Fields, blaming
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -26,32 +29,37 @@ _TYPES = {
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
+class _Entry(Fields):
+    dtype: str
+    shape: list[int]
+    data_offsets: list[NonNegativeInt]
+
+
 def open_safetensors(path: Path) -> dict[str, Array]:
     size = path.stat().st_size
-    try:
+    with blaming(f"{path} is not a sound safetensors file", "Copy or download it again.", DamagedFile):
         with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
+            length = int.from_bytes(file.read(8), "little")
             if length > min(MAX_HEADER_BYTES, size - 8):
                 raise ValueError("its header is longer than the file, or than 100 MB")
-            header = json.loads(file.read(length))
+            header = storage.parse_json(file.read(length))
+        header.pop("__metadata__", None)
+        entries = TypeAdapter(dict[str, _Entry]).validate_python(header)
         arrays: dict[str, Array] = {}
-        for name, entry in header.items():
-            if name != "__metadata__":
-                start, stop = (8 + length + int(offset) for offset in entry["data_offsets"])
-                if not 8 + length <= start <= stop <= size:
-                    raise ValueError(f"it is cut short at {size} bytes, and {name} ends at byte {stop}")
-                if entry["dtype"] not in _TYPES:
-                    raise ValueError(f"{name} has the unsupported type {entry['dtype']}")
-                shape = tuple(map(int, entry["shape"]))
-                arrays[name] = FileArray(path, [(start, stop - start)], shape, _TYPES[entry["dtype"]])
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, struct.error) as error:
-        raise DamagedFile(f"{path} is not a sound safetensors file: {error}. Copy or download it again.") from error
+        for name, entry in entries.items():
+            start, stop = (8 + length + offset for offset in entry.data_offsets)
+            if stop > size:
+                raise ValueError(f"it is cut short at {size} bytes, and {name} ends at byte {stop}")
+            if entry.dtype not in _TYPES:
+                raise ValueError(f"{name} has the unsupported type {entry.dtype}")
+            arrays[name] = FileArray(path, [(start, stop - start)], tuple(entry.shape), _TYPES[entry.dtype])
+        for first, second in itertools.pairwise(sorted(entries, key=lambda name: entries[name].data_offsets)):
+            if entries[first].data_offsets[1] > entries[second].data_offsets[0]:
+                raise ValueError(f"{first} and {second} overlap")
     return arrays
 
 
-def write_safetensors(
-    path: Path, layout: Mapping[str, tuple[Shape, np.dtype]], values: Iterable[np.ndarray]
-) -> dict[str, int]:
+def write_safetensors(path: Path, layout: Layout, values: Iterable[np.ndarray]) -> dict[str, int]:
     """Write the tensors one at a time, in the order of `layout`. Returns where each starts in the file."""
     entries, end = {}, 0
     for name, (shape, dtype) in layout.items():

@@ -13,14 +13,13 @@ from mindllm.checkpoint import history
 from mindllm.checkpoint.base import Base
 from mindllm.checkpoint.companions import SOURCE, source_files
 from mindllm.checkpoint.native import MANIFEST, failure_marker, part_marker, write_manifest, write_part
-from mindllm.checkpoint.tables import listed
 from mindllm.config import Config, dump_config
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError, UserError, listed
 from mindllm.families.architecture import Architecture
 from mindllm.families.tensors import Piece
 from mindllm.tokenizers import Tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 PART_TIMEOUT = 3600.0  # seconds that rank 0 waits for the other ranks' parts
 
@@ -89,7 +88,7 @@ class Saver:
                 storage.withdraw(*(part_marker(folder, rank) for rank in range(self._ranks)))
                 history.prune(self._config.output_dir, self._config.checkpoint, state.get("best_step"))
             except (OSError, RunError, UserError) as error:
-                log.warning("Could not delete an old checkpoint: %s", error)
+                logger.warning("Could not delete an old checkpoint: %s", error)
 
     def _write_part(self, folder: Path, pieces: list[Piece]) -> None:
         write_part(folder, self._rank, pieces)
@@ -113,8 +112,8 @@ class Saver:
             present = storage.children(folder)
             if not (late := [rank for rank in range(self._ranks) if part_marker(folder, rank) not in present]):
                 return
-            for marker in present & {failure_marker(folder, rank) for rank in late}:
-                raise RunError(storage.fetch(marker).read_text(encoding="utf-8"))
+            if failures := present & {failure_marker(folder, rank) for rank in late}:
+                raise RunError(storage.fetch(min(failures)).read_text(encoding="utf-8"))
             if (waited := time.monotonic() - started) > PART_TIMEOUT:
                 raise RunError(f"rank {listed(late)} wrote no part within {PART_TIMEOUT:.0f} s")
             time.sleep(min(0.05 + waited / 10, 2))

@@ -11,7 +11,8 @@ from mindllm import storage
 from mindllm.checkpoint import history, huggingface, mindformers, peft
 from mindllm.checkpoint.adaptation import adapt, adapted_architecture
 from mindllm.checkpoint.adapters import Adapter
-from mindllm.checkpoint.base import Base, fingerprint
+from mindllm.checkpoint.arrays import DamagedFile
+from mindllm.checkpoint.base import Base, bare_architecture, fingerprint
 from mindllm.checkpoint.initial import InitialWeights
 from mindllm.checkpoint.native import Checkpoint, open_checkpoint
 from mindllm.checkpoint.opening import newest_in, open_stored, open_weights, peek_architecture
@@ -24,7 +25,7 @@ from mindllm.errors import UserError
 from mindllm.families.architecture import Architecture, Lora
 from mindllm.families.tensors import Region, logical_tensors
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Start:
@@ -42,10 +43,10 @@ class Start:
         if any(name.startswith("mtp.") and name not in stored.tensors for name in logical_tensors(arch)):
             if arch.lora:
                 raise UserError("model.mtp_depth: these weights lack such modules, and LoRA would not train new ones.")
-            log.info("%s lacks modules for multi-token prediction, so they start fresh.", stored.folder)
+            logger.info("%s lacks modules for multi-token prediction, so they start fresh.", stored.folder)
         elif stored.architecture.mtp_depth > arch.mtp_depth:
             depth = stored.architecture.mtp_depth
-            log.info("Leaving out modules of multi-token prediction. To keep them all, set model.mtp_depth=%d.", depth)
+            logger.info("Leaving out modules of multi-token prediction. To keep them, set model.mtp_depth=%d.", depth)
 
     def read(self, kind: str, name: str, region: Region) -> np.ndarray:
         source = self._stored if self._stored and name in self._stored.tensors else self._fresh
@@ -71,7 +72,7 @@ def open_start(config: Config, newest: Weights | None = None) -> Weights | None:
     else:
         return None
     if found := weights.architecture.lora:
-        log.info("The adapter has rank %d and alpha %g, on %s.", found.rank, found.alpha, ", ".join(found.targets))
+        logger.info("The adapter has rank %d and alpha %g, on %s.", found.rank, found.alpha, ", ".join(found.targets))
     return adapt(weights, model)
 
 
@@ -131,6 +132,9 @@ def _checkpoint_with_base(checkpoint: Weights, config: Config) -> Weights:
     else:
         model = config.model if config.model.weights else config.model.model_copy(update={"family": arch.family})
         stored = adapt(_find_base(base, model, checkpoint.folder), ModelConfig(vocab=arch.vocab, head=arch.head))
+    shapes = {name: array.shape for name, array in stored.tensors.items()}
+    if any(shapes.get(name) != spec.shape for name, spec in logical_tensors(bare_architecture(arch)).items()):
+        raise DamagedFile(f"The manifest of {checkpoint.folder} does not describe its base, {base}. Restore a copy.")
     return replace(checkpoint, tensors={**stored.tensors, **checkpoint.tensors}, base=stored.base)
 
 
@@ -139,12 +143,12 @@ def _foreign_with_base(path: Path, lora: LoraConfig, model: ModelConfig) -> Weig
     if base:
         stored = _find_base(base, model, path)
     else:
-        log.warning(
+        logger.warning(
             "%s was trained on %s. Only its shapes can be checked against %s.", path, peft.named_base(path), name
         )
         stored = _open_base(name, model)
     if stored.deltas:
-        log.warning("lora.weights takes the place of the adapter that %s holds.", name)
+        logger.warning("lora.weights takes the place of the adapter that %s holds.", name)
     return _joined(stored, _foreign_adapter(path, lora, model, stored.architecture), lora, path)
 
 

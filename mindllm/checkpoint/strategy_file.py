@@ -10,10 +10,12 @@ import numpy as np
 
 from mindllm.checkpoint.arrays import DamagedFile, Shape
 from mindllm.checkpoint.protobuf import Message, open_message
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 from mindllm.families.tensors import Region
+from mindllm.storage.parsing import blaming
 
 MAX_RANKS = 1 << 16
+_MAX_DEVICE_AXES = 16
 
 _OPERATORS, _TENSORS = 2, 3
 _NAME, _VALUE, _STAGE, _DIMS = 1, 2, 1, 1
@@ -56,15 +58,16 @@ def read_strategies(paths: Sequence[Path]) -> dict[str, TensorLayout]:
     """Each tensor's layout in the first stage that holds it, from one merged file or from those of the ranks."""
     found: dict[tuple[int, str], tuple[TensorLayout, Path]] = {}
     for path in paths:
-        try:
-            with open_message(path) as file:
-                layouts = list(_layouts(file))
-        except ValueError as error:
-            raise DamagedFile(f"{path} is not a strategy file that can be used: {error}.") from error
+        remedy = "Copy it again, or name whole weights instead."
+        with (
+            blaming(f"{path} is no usable strategy file", remedy, DamagedFile),
+            open_message(path) as file,
+        ):
+            layouts = list(_layouts(file))
         for name, layout in layouts:
             earlier, origin = found.setdefault((layout.stage, name), (layout, path))
             if earlier != layout:
-                raise UserError(f"{origin} and {path} split {name} differently. Keep only the files of the saved run.")
+                raise UserError(f"{origin} and {path} split {brief(name)} differently. Keep one run's files.")
     return {name: found[stage, name][0] for stage, name in sorted(found, reverse=True)}
 
 
@@ -79,12 +82,15 @@ def _layouts(file: Message) -> Iterator[tuple[str, TensorLayout]]:
         if layout.message(_UNEVEN_SPLIT).integers(_DIMS) or layout.integer(_FIELD) > 0:
             raise ValueError(f"{name} is split unevenly")
         devices = tuple(layout.message(_DEVICES).integers(_DIMS))
+        if len(devices) > _MAX_DEVICE_AXES or min(devices, default=1) < 1 or math.prod(devices) > MAX_RANKS:
+            raise ValueError(f"the device matrix of {name} is {list(devices)}; the limit is {MAX_RANKS:,} ranks")
         maps = [entry.integers(_DIMS) for entry in layout.messages(_TENSOR_MAP)]
         groups = [[entry] for entry in maps[0]] if len(maps) == 1 else [group for group in maps if group]
         # The file counts the matrix's axes from the right, and writes -1 for none.
         splits = tuple(tuple(len(devices) - 1 - entry for entry in group if entry >= 0) for group in groups)
-        if any(axis < 0 for axes in splits for axis in axes) or not 0 < math.prod(devices) <= MAX_RANKS:
-            raise ValueError(f"the device matrix of {name} is {list(devices)}")
+        axes = [axis for group in splits for axis in group]
+        if min(axes, default=0) < 0 or len(set(axes)) < len(axes):
+            raise ValueError(f"the splits of {name} do not fit its device matrix {list(devices)}")
         shards = layout.integer(_SHARD_SIZE) if layout.integer(_SHARD_STEP) else 1
         if shards < 0:
             shards = math.prod(devices[axis] for axis in _unused(devices, splits))

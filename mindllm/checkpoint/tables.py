@@ -1,13 +1,13 @@
 """Apply a family's name table to the tensors of a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from mindllm.checkpoint.arrays import FLOATS, Array, Shape, Transposed, View
-from mindllm.errors import UserError
+from mindllm.errors import UserError, listed
 from mindllm.families import FAMILIES, find_family
 from mindllm.families.architecture import Architecture
 from mindllm.families.family import Format
@@ -15,7 +15,6 @@ from mindllm.families.naming import Naming, StoredTensor
 from mindllm.families.tensors import Region, TensorSpec
 
 _FORMAT_NAMES = {"hf": "Hugging Face", "mindformers": "MindFormers .ckpt"}
-_MOST_LISTED = 12
 
 
 def naming_for(arch: Architecture, format: Format) -> Naming:
@@ -37,19 +36,16 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
     if copy is not None:
         arrays[table] = _Tied(arrays[table], copy, origin) if table in arrays else copy
     shared = [(stored, arrays[name]) for name, stored in wanted.items() if name in arrays]
+    extra = arrays.keys() - wanted.keys()
     faults = {
         "missing": [stored.name for name, stored in wanted.items() if name not in arrays],
-        "extra": [name for name in found if naming.bare(name) in arrays.keys() - wanted.keys()],
+        "extra": [name for name in found if naming.bare(name) in extra],
         "there twice": [name for name in found if naming.bare(name) != name and naming.bare(name) in found],
         "misshapen": [f"{s.name} is {list(a.shape)}, not {list(s.shape)}" for s, a in shared if a.shape != s.shape],
         "not floating-point": [f"{s.name} is {a.dtype}" for s, a in shared if a.dtype not in FLOATS],
     }
-    if any(faults.values()):
-        lines = "".join(f"\n  {fault}: {listed(names)}" for fault, names in faults.items() if names)
-        raise UserError(
-            f"The tensors in {origin} do not fit {arch.family} with {arch.layers} layers of width {arch.hidden}:{lines}"
-            "\nCheck that family and shape are those of these weights, and that no file is missing."
-        )
+    remedy = "Check that family and shape are those of these weights, and that no file is missing."
+    refuse_misfits(faults, f"The tensors in {origin} do", arch, remedy)
     return {
         part.name: _Part(Transposed(array) if stored.transposed else array, stored, part)
         for stored, array in shared
@@ -57,9 +53,12 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
     }
 
 
-def listed(names: Sequence[object]) -> str:
-    rest = len(names) - _MOST_LISTED
-    return ", ".join(map(str, names[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+def refuse_misfits(faults: Mapping[str, list[str]], subject: str, arch: Architecture, remedy: str) -> None:
+    """`faults` lists names under what is wrong with them."""
+    if lines := "".join(f"\n  {fault}: {listed(names)}" for fault, names in faults.items() if names):
+        raise UserError(
+            f"{subject} not fit {arch.family} with {arch.layers} layers of width {arch.hidden}:{lines}\n{remedy}"
+        )
 
 
 @dataclass(frozen=True)

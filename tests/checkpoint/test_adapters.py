@@ -80,7 +80,7 @@ def test_a_wrong_base_is_refused_and_the_right_one_may_move_or_change_format(tmp
     with pytest.raises(UserError, match=r"holds only an adapter, trained on .*qwen2\. Name those weights"):
         open_start(Config(), checkpoint)
     found = open_start(Config(model={"weights": str(tmp_path / "moved")}), checkpoint)
-    assert found.base == replace(checkpoint.base, weights=str(tmp_path / "moved"))
+    assert found.base == checkpoint.base.model_copy(update={"weights": str(tmp_path / "moved")})
 
 
 @pytest.mark.parametrize(

@@ -27,3 +27,11 @@ def test_any_region_reads_across_extents(tmp_path_factory, region, cut):
 )
 def test_tiles_must_cover_once(bounds, exact):
     assert tile_exactly([(slice(*pair), slice(0, 2)) for pair in bounds], (4, 2)) == exact
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([slice(0, 1), slice(1, 3), slice(0, 3), slice(1, 4)])] * 2), max_size=5))
+def test_tiling_agrees_with_painting(regions):
+    painted = np.zeros((4, 4), int)
+    for region in regions:
+        painted[region] += 1
+    assert tile_exactly(regions, (3, 3)) == np.array_equal(painted, np.pad(np.ones((3, 3), int), (0, 1)))

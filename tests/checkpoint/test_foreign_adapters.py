@@ -132,7 +132,7 @@ def test_the_first_record_of_a_base_still_reads(folder):
     (folder / "mindllm.json").write_text(json.dumps(record))
     assert with_adapter("gpt2", folder).base.fingerprint == base.fingerprint
     (folder / "mindllm.json").write_text(json.dumps(record | {"version": 2}))
-    with pytest.raises(UserError, match="version 2; upgrade"):
+    with pytest.raises(UserError, match="version 2, so upgrade"):
         with_adapter("gpt2", folder)
 
 
