@@ -7,10 +7,11 @@ from pathlib import Path
 from mindllm import storage
 from mindllm.config.data import DataConfig, Source
 from mindllm.config.schema import Config
-from mindllm.data import foreign, megatron, prepared
+from mindllm.data import foreign, megatron, prepared, stored
 from mindllm.data.encoding import judging
 from mindllm.data.examples import interpret
 from mindllm.data.files import Located, MissingSource, locate, patterns
+from mindllm.data.manifests import Written
 from mindllm.data.records import read_records
 from mindllm.errors import UserError
 from mindllm.tokenizers import fetch_tokenizer
@@ -57,14 +58,12 @@ def check_split(source: Located, data: DataConfig, *, is_split: bool) -> None:
         raise UserError(f"data.split divides tokenized files, and {source.path} is raw. Use data.held_out.")
 
 
-def check_prepared(folder: Path, data: DataConfig) -> prepared.Manifest:
-    manifest = prepared.read_manifest(folder)
-    prepared.shards(folder, manifest)
+def check_prepared(folder: Path, data: DataConfig) -> Written:
+    manifest = prepared.read_manifest(folder, Written)
+    stored.shards(folder, manifest)
     for key in ("seq_length", "packing", "eod_mask_loss"):
-        if (stored := manifest["settings"][key]) != getattr(data, key):
-            raise UserError(
-                f"{folder} was prepared with data.{key}: {str(stored).lower()}. Set that, or prepare again."
-            )
+        if (value := getattr(manifest.settings, key)) != getattr(data, key):
+            raise UserError(f"{folder} was prepared with data.{key}: {str(value).lower()}. Set that, or prepare again.")
     return manifest
 
 

@@ -14,6 +14,7 @@ from mindllm.data.row import IGNORE, Origin, Sample
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer
 
+MAX_BLANKS = 100  # in a passage; each makes a sample of all of it
 _BLANK = re.compile(r"#idiom(\d{1,18})#")
 
 
@@ -43,7 +44,7 @@ def zero_shot_samples(cloze: Cloze, path: Path, tokenizer: Tokenizer, origin: Or
     for before, after, question, answer in _blanks(cloze, path):
         for candidate, idiom in enumerate(cloze.candidates):
             ids = tokenizer.encode(before + idiom + after)
-            labels = np.array([IGNORE, *ids[1:], tokenizer.end_id], np.int32)
+            labels = np.array([IGNORE, *[*ids, tokenizer.end_id][1:]], np.int32)
             choice = origin._replace(question=question, candidate=candidate, answer=answer)
             yield Sample(np.array(ids, np.int32), labels, choice)
 
@@ -60,9 +61,11 @@ def _blanks(cloze: Cloze, path: Path) -> Iterator[tuple[str, str, int, int]]:
         raise UserError(f"{path} is ChID data, and needs {path.stem}_answer.json or {path.stem}_answer.csv beside it.")
     answers = _answers(file, file.stat().st_mtime_ns)
     for passage in cloze.passages:
-        for blank in _BLANK.finditer(passage):
+        if len(blanks := list(_BLANK.finditer(passage))) > MAX_BLANKS:
+            raise BadRecord(f"a passage has {len(blanks):,} blanks, and the limit is {MAX_BLANKS}")
+        for blank in blanks:
             answer = str(answers.get(blank[0]))
-            if not answer.isdecimal() or int(answer) >= len(cloze.candidates):
+            if answer not in map(str, range(len(cloze.candidates))):
                 raise BadRecord(f"{file.name} has no answer from 0 to {len(cloze.candidates) - 1} for {blank[0]}")
             before, after = passage[: blank.start()], passage[blank.end() :]
             yield _BLANK.sub("", before), _BLANK.sub("", after), int(blank[1]), int(answer)

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 Part = Literal["all", "train", "held_out"]
 
+TOO_LONG = "longer than data.seq_length"
 CHUNK_BYTES = 1 << 18
 CHUNK_RECORDS = 2048
 WORKER_BYTES = 1 << 20  # Less than this is done before another worker would have started.
@@ -150,7 +151,7 @@ class Encoder:
             report.drop("the prompt alone fills data.seq_length", place)
             return []
         if (sample.labels[length + 1 :] != IGNORE).any():
-            report.cut("longer than data.seq_length", place)
+            report.cut(TOO_LONG, place)
         return [Sample(sample.tokens[:length], sample.labels[: length + 1], sample.origin)]
 
     def _check_ids(self, samples: list[Sample], place: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from mindllm import extensions
 from mindllm.config.data import FORMATS, Format
 from mindllm.data.records import BadRecord
+from mindllm.errors import brief, listed
 
 Role = Literal["system", "user", "assistant"]
 Fields = Mapping[str, Any]
@@ -86,7 +87,7 @@ def _detect(fields: Fields) -> Format:
         if "text" in names:
             return "text"
     raise BadRecord(
-        f"the fields {', '.join(list(fields)[:10]) or '(none)'} fit no format. Expected `text`, `messages`, "
+        f"the fields {listed(list(fields)) or '(none)'} fit no format. Expected `text`, `messages`, "
         "`conversations`, or a prompt and a reply such as `instruction` and `output`"
     )
 
@@ -114,9 +115,9 @@ def _conversation(fields: Fields) -> list[Turn]:
 
 
 def _turn(message: Fields) -> Turn:
-    role = message[_required(message, "role", "from")]
-    if str(role).strip().lower() not in _ROLES:
-        raise BadRecord(f"unknown role {role!r}; the known ones are {', '.join(_ROLES)}")
+    role = _text(message[_required(message, "role", "from")], "role").strip().lower()
+    if role not in _ROLES:
+        raise BadRecord(f"unknown role {brief(repr(role))}; the known ones are {', '.join(_ROLES)}")
     if message.get("tool_calls") or message.get("function_call"):
         raise BadRecord("tool calls are not supported; write them into the reply's text")
     name = _required(message, "content", "value")
@@ -124,7 +125,7 @@ def _turn(message: Fields) -> Turn:
     if not all(isinstance(part, dict) and "text" in part for part in parts):
         raise BadRecord(f"`{name}` holds a part that is not text")
     text = "".join(_text(part["text"], name) for part in parts)
-    return Turn(_ROLES[role.strip().lower()], text, trained=message.get("weight") != 0)
+    return Turn(_ROLES[role], text, trained=message.get("weight") != 0)
 
 
 def _system(fields: Fields) -> list[Turn]:
@@ -139,6 +140,8 @@ def _cloze(fields: Fields) -> Cloze:
     )
     if not 2 <= len(candidates) <= 10:
         raise BadRecord(f"`candidates` has {len(candidates)} idioms, and 2 to 10 are supported")
+    if not all(map(str.strip, candidates)):
+        raise BadRecord("one of the `candidates` is empty")
     return Cloze(passages, candidates)
 
 
@@ -182,7 +185,7 @@ def _list(value: Any, name: str) -> list[Any]:
 
 
 def _describe(value: Any) -> str:
-    return {"dict": "an object", "list": "a list", "str": "text"}.get(type(value).__name__) or repr(value)[:40]
+    return {"dict": "an object", "list": "a list", "str": "text"}.get(type(value).__name__) or brief(repr(value), 40)
 
 
 _READERS: dict[Format, Callable[[Fields], Example]] = {

@@ -2,10 +2,11 @@
 
 import glob
 import hashlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 from mindllm import storage
 from mindllm.config.data import DataConfig, Format, Source
@@ -50,6 +51,8 @@ def locate(source: Source, data: DataConfig) -> Located:
         named = named or _expand(str(path), format_)
     if not named:
         raise MissingSource(source.path)
+    if odd := [file for file in named if not os.path.isfile(file)]:
+        raise UserError(f"{odd[0]} is a broken link, or no regular file. Restore it, or move it away.")
 
     kinds = {_kind(file, format_): file for file in named}
     if len(kinds) > 1:
@@ -60,7 +63,10 @@ def locate(source: Source, data: DataConfig) -> Located:
     (kind,) = kinds
     if kind == "megatron":
         named = [file.with_suffix(".idx") for file in named]
-    return Located(source.path, format_, kind, sorted(set(named), key=_natural_order))
+    # Of the ways that links give to one folder, the shortest stays.
+    ways = sorted(named, key=lambda file: (len(file.parts), file), reverse=True)
+    once = {(os.path.realpath(file.parent), file.name): file for file in ways}
+    return Located(source.path, format_, kind, sorted(once.values(), key=_natural_order))
 
 
 def patterns(location: str) -> list[Path]:
@@ -77,7 +83,7 @@ def is_present(location: str) -> bool:
     if storage.is_url(location):
         return bool(storage.listing(*patterns(location)))
     path = storage.local_path(location)
-    return path.exists() or any(glob.glob(f"{path}{ending}", recursive=True) for ending in ("", ".idx"))
+    return path.exists() or any(any(_matches(f"{path}{ending}")) for ending in ("", ".idx"))
 
 
 def suffix(path: Path) -> str:
@@ -92,12 +98,12 @@ def stamp(files: Sequence[Path]) -> str:
 
 
 def _walk(folder: Path, format_: Format) -> list[Path]:
-    files = [Path(name) for name in glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)]
+    files = list(_matches(f"{glob.escape(str(folder))}/**/*"))
     if any(file.name == MANIFEST for file in files):
         inner = next(file.parent for file in files if file.name == MANIFEST)
         raise UserError(f"{folder} contains prepared data. Name the prepared folder itself, such as {inner}.")
     suffixes = _DOCUMENT_SUFFIXES if format_ == "document" else RECORD_SUFFIXES
-    files = [file for file in files if file.is_file() and not _is_companion(file)]
+    files = [file for file in files if not os.path.isdir(file) and not _is_companion(file)]
     found = [file for file in files if _kind(file, "auto") != "raw" or suffix(file) in suffixes]
     found = [file for file in found if _kind(file, "auto") == _KIND_OF_FORMAT.get(format_, "raw") or format_ == "auto"]
     if files and not found:
@@ -106,14 +112,42 @@ def _walk(folder: Path, format_: Format) -> list[Path]:
 
 
 def _expand(pattern: str, format_: Format) -> list[Path]:
-    matches = map(Path, glob.glob(pattern, recursive=True))
-    files = [file for match in matches for file in (_walk(match, format_) if match.is_dir() else [match])]
+    matches = _matches(pattern)
+    files = [file for match in matches for file in (_walk(match, format_) if os.path.isdir(match) else [match])]
     return [file for file in files if not _is_companion(file)]
+
+
+def _matches(pattern: str) -> Iterator[Path]:
+    """As a recursive glob, which would follow a link to a parent folder round and round."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        yield from map(Path, glob.glob(pattern))
+        return
+    at = parts.index("**")
+    for top in filter(os.path.isdir, glob.glob(str(Path(*parts[:at])))):
+        for folder in _folders(top):
+            yield from _matches(os.path.join(glob.escape(folder), *(parts[at + 1 :] or ["*"])))
+
+
+def _folders(top: str) -> Iterator[str]:
+    """`top` and all below it that are not hidden, each once."""
+
+    def refuse(error: OSError) -> NoReturn:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Allow that, or move it away.") from error
+
+    seen = {os.path.realpath(top)}
+    for folder, children, _ in os.walk(top, onerror=refuse, followlinks=True):
+        yield folder
+        visible = sorted((name for name in children if not name.startswith(".")), reverse=True)
+        places = {os.path.realpath(os.path.join(folder, name)): name for name in visible}
+        children[:] = sorted(name for place, name in places.items() if place not in seen)
+        seen.update(places)
 
 
 def _is_companion(file: Path) -> bool:
     """A MindRecord index, or the answers of a ChID file."""
-    return file.suffix == ".db" or (file.stem.endswith("_answer") and any(file.parent.glob(f"{file.stem[:-7]}.*")))
+    questions = glob.escape(str(file.parent / file.stem).removesuffix("_answer"))
+    return file.suffix == ".db" or (file.stem.endswith("_answer") and bool(glob.glob(f"{questions}.*")))
 
 
 def _kind(file: Path, format_: Format) -> Kind:

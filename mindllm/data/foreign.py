@@ -9,7 +9,7 @@ from mindllm import storage
 from mindllm.config.data import DataConfig
 from mindllm.data import mindrecord
 from mindllm.data.row import IGNORE, Origin, Row, document_row
-from mindllm.errors import UserError
+from mindllm.errors import UserError, listed
 
 _CPM = ("input_ids", "labels", "loss_mask", "size")
 _CPM_TASK = ("sid", "cid", "truth")
@@ -20,7 +20,7 @@ def check_header(path: Path, seq_length: int) -> tuple[list[str], int]:
     header = mindrecord.read_header(path)
     if "input_ids" not in header.columns:
         raise UserError(
-            f"{path} has the columns {', '.join(header.columns)}, and no input_ids. "
+            f"{path} has the columns {listed(list(header.columns))}, and no input_ids. "
             "If mindllm prepared it, name its folder."
         )
     is_cpm = header.columns.keys() >= set(_CPM)
@@ -29,6 +29,9 @@ def check_header(path: Path, seq_length: int) -> tuple[list[str], int]:
         raise UserError(
             f"{path} has a column {others.pop()} in neither CPM's nor MindFormers' layout, so it is not read."
         )
+    for name in header.columns.keys() & set(known) - {"loss_mask"}:
+        if not header.columns[name].startswith(("int", "float")):
+            raise UserError(f"The column {name} of {path} holds no numbers. Write the file again with token ids.")
     if "input_ids" in header.first_lengths:
         _check_length(path, 1, header.first_lengths["input_ids"], seq_length, is_cpm)
     return [name for name in known if name in header.columns], header.rows
@@ -64,6 +67,8 @@ class ForeignRows:
         _check_length(path, number, length, self.data.seq_length, is_cpm)
         if any(len(record[name]) != length for name in ("labels", "loss_mask") if name in record):
             raise UserError(f"{path}, record {number}: its columns differ in length.")
+        if not all(_is_whole(column) for name, column in record.items() if name != "loss_mask"):
+            raise UserError(f"{path}, record {number}: a column is empty, or holds other than whole numbers.")
         if is_cpm and not 0 < record["size"][0] <= length:
             raise UserError(
                 f"{path}, record {number}: its size of {record['size'][0]} does not fit its {length} tokens."
@@ -94,6 +99,10 @@ class ForeignRows:
         return Row(values[:-1], labels, np.array([len(labels)]))
 
 
+def _is_whole(column: np.ndarray) -> bool:
+    return len(column) > 0 and (column.dtype.kind == "i" or bool((column % 1 == 0).all()))
+
+
 def _cpm_row(record: Mapping[str, np.ndarray]) -> Row:
     size = int(record["size"][0])
     labels = np.where(record["loss_mask"] != 0, record["labels"], IGNORE)
@@ -106,6 +115,6 @@ def _read_answers(name: str) -> list[int]:
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"data.mindrecord.answers: cannot read {name} as UTF-8 text: {error}.") from None
     for number, line in enumerate(lines, 1):
-        if not line.strip().isdecimal():
+        if not (line.strip().isdecimal() and len(line) < 10):
             raise UserError(f"{name}, line {number}: expected the number of a candidate, found {line[:40]!r}.")
     return [int(line) for line in lines]

@@ -1,17 +1,18 @@
 """Rows to a stream of batches, through MindSpore's dataset engine."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from mindllm.config.data import DataConfig
 from mindllm.config.schema import Config
 from mindllm.data.batch import Batch
 from mindllm.data.collation import collate, loss_divisor
-from mindllm.data.row import EMPTY_ROW, Row
+from mindllm.data.row import EMPTY_ROW
 from mindllm.data.rows import Rows
+from mindllm.errors import UserError
 
 _ENDLESS = 2**31 - 1
 _PLANNED_ROWS = 4096  # The order is worked out this far ahead.
@@ -37,8 +38,13 @@ def train_dataset(rows: Rows, config: Config, *, first_row: int = 0, dp_rank: in
 def train_batches(rows: Rows, config: Config, *, first_row: int = 0, dp_rank: int) -> Iterator[Batch]:
     """One rank's share of every step from `first_row` on. Rows mark the place, as the global batch may change."""
     dataset = train_dataset(rows, config, first_row=first_row, dp_rank=dp_rank)
-    for columns in dataset.create_tuple_iterator(num_epochs=1, output_numpy=True):
-        yield Batch(*columns)
+    try:
+        for columns in dataset.create_tuple_iterator(num_epochs=1, output_numpy=True):
+            yield Batch(*columns)
+    except RuntimeError as error:  # MindSpore hands on whatever the source raised as the text of a trace.
+        if refusal := re.search(rf"^{UserError.__name__}: (.+)", str(error), re.MULTILINE):
+            raise UserError(refusal[1]) from error
+        raise
 
 
 def eval_batches(rows: Rows, config: Config, *, batch_rows: int, dp_rank: int) -> Iterator[Batch]:
@@ -49,11 +55,8 @@ def eval_batches(rows: Rows, config: Config, *, batch_rows: int, dp_rank: int) -
     data = config.data.model_copy(update={"loss_average": "token"})
     for start in range(0, len(rows), batch_rows):
         mine = np.split(np.arange(start, start + batch_rows), config.parallel.dp)[dp_rank]
-        yield _batch([rows[i] if i < len(rows) else EMPTY_ROW for i in mine], rows, data, rows.targets)
-
-
-def _batch(chosen: list[Row], rows: Rows, data: DataConfig, divisor: int) -> Batch:
-    return collate(chosen, data, pad_id=rows.pad_id, divisor=divisor)
+        chosen = [rows[i] if i < len(rows) else EMPTY_ROW for i in mine]
+        yield collate(chosen, data, pad_id=rows.pad_id, divisor=rows.targets)
 
 
 class _Steps:
@@ -75,5 +78,5 @@ class _Steps:
             for indices in step_rows(rows, config, first, ahead):
                 mine = indices.reshape(config.parallel.dp, -1)[self.dp_rank]
                 divisor = loss_divisor(rows.counts(indices), config.data)
-                batch = _batch([rows[i] for i in mine], rows, config.data, divisor)
+                batch = collate([rows[i] for i in mine], config.data, pad_id=rows.pad_id, divisor=divisor)
                 yield tuple(column for column in batch if column is not None)

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _SAMPLED_DOCUMENTS = 100
 _TELLING_DOCUMENTS = 10
+_CHECKED_AT_ONCE = 1 << 20
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -25,7 +26,7 @@ class IndexedFile:
     """The token sequences of one pair."""
 
     def __init__(self, index: Path) -> None:
-        self.path = index.with_suffix(".bin")
+        self.path, self._index = index.with_suffix(".bin"), index
         try:
             with index.open("rb") as file:
                 header = file.read(_HEADER.size)
@@ -38,7 +39,7 @@ class IndexedFile:
         if magic.startswith(b"TNTIDX"):
             raise UserError(f"{index} is in Megatron's old lazy format. Preprocess again with --dataset-impl mmap.")
         if magic != _MAGIC or version != 1:
-            raise UserError(f"{index} is not a Megatron index of version 1.")
+            raise UserError(f"{index} is not a Megatron index of version 1. Copy it again, or set data.format.")
         if code not in _DTYPES:
             raise UserError(f"{index} has dtype code {code}, which is no integer type, so it holds no token ids.")
         if index_bytes < _HEADER.size + 12 * count + 8 * documents:
@@ -51,6 +52,7 @@ class IndexedFile:
         self._documents = np.fromfile(
             index, "<i8", min(documents, _SAMPLED_DOCUMENTS + 1), offset=_HEADER.size + 12 * count
         )
+        self.check_index(_SAMPLED_DOCUMENTS)
         size = self.start(count)
         if token_bytes < size * self.dtype.itemsize:
             record = self.sequence_at(token_bytes // self.dtype.itemsize) + 1
@@ -77,6 +79,17 @@ class IndexedFile:
         # np.searchsorted would copy the whole index at each call, because it is unaligned.
         return bisect.bisect_right(self._offsets, token * self.dtype.itemsize) - 1
 
+    def check_index(self, count: int) -> None:
+        """That each of the first sequences starts where the one before it ends."""
+        end = 0
+        for first in range(0, min(count, len(self)), _CHECKED_AT_ONCE):
+            block = slice(first, min(first + _CHECKED_AT_ONCE, count))
+            sizes = self.lengths[block].astype(np.int64) * self.dtype.itemsize
+            ends = end + sizes.cumsum()
+            if len(faults := np.flatnonzero((sizes < 0) | (self._offsets[block] != ends - sizes))):
+                raise UserError(f"{self._index} is damaged at record {first + faults[0] + 1}. Copy it again.")
+            end = ends[-1]
+
     def holds_sft_rows(self, format_: Format) -> bool:
         """Only SFT rows hold negative numbers."""
         return format_ == "megatron_sft" or (format_ == "auto" and bool((self[0] < 0).any()))
@@ -88,8 +101,9 @@ class IndexedFile:
                 f"{self.path} stores ids as {self.dtype}, which cannot hold this tokenizer's {vocab:,}. From record 1 "
                 "on, its ids have wrapped or are another tokenizer's. Preprocess it again as int32."
             )
-        ends = np.unique([self.start(sequence) for sequence in self._documents if 0 < sequence <= len(self)])
-        last_ids = self.tokens[ends.astype(np.int64) - 1]
+        starts = (self.start(sequence) for sequence in self._documents if 0 < sequence <= len(self))
+        ends = np.unique(np.array([start for start in starts if 0 < start <= len(self.tokens)], np.int64))
+        last_ids = self.tokens[ends - 1]
         if len(ends) < _TELLING_DOCUMENTS or end_id in last_ids:
             return
         if (last_ids == last_ids[0]).all() and (self.tokens[: ends[-1]] == last_ids[0]).sum() == len(ends) < ends[-1]:

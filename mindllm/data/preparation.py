@@ -14,15 +14,16 @@ import numpy as np
 from mindllm import console, extensions, host, storage
 from mindllm.config.data import FORMATS, Source, split_shares
 from mindllm.config.schema import Config
-from mindllm.data import chid, foreign, megatron, prepared
+from mindllm.data import chid, foreign, megatron, prepared, stored
 from mindllm.data.checks import check_prepared, check_split
-from mindllm.data.encoding import Encoder, Part, chunks, encode
+from mindllm.data.encoding import TOO_LONG, Encoder, Part, chunks, encode
 from mindllm.data.files import MANIFEST, Located, MissingSource, locate, stamp
+from mindllm.data.manifests import VERSION, Tallied, Written
 from mindllm.data.packing import pack
 from mindllm.data.report import Report
 from mindllm.data.row import IGNORE, Row
 from mindllm.data.rows import Rows, join
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ def prepare(config: Config, tokenizer: Tokenizer, vocab: int) -> PreparedData:
         train = join([preparer.rows([source], part) for source in data.train], weights)
     elif data.train:
         train = preparer.rows(data.train, part)
+    if train:
+        _warn_of_many_cuts(train, data.seq_length)
     held_out = {source.path: preparer.rows([source], "all") for source in data.eval}
     if data.held_out or (data.split and split_shares(data.split)[1]):
         held_out |= {f"{source.path} (held out)": preparer.rows([source], "held_out") for source in data.train}
@@ -118,34 +121,34 @@ class _Preparer:
         state = stamp(files + code + [answers for file in files if (answers := chid.answers_file(file))])
         name = _name(", ".join(source.path for source in sources), part)
 
-        def make(partial: Path) -> prepared.Manifest:
+        def make(partial: Path) -> dict[str, Any]:
             report, size = Report(), sum(file.stat().st_size for file in files)
-            tally = prepared.Tally(report, data.seq_length)
+            tally = stored.Tally(report, data.seq_length)
             with console.progress(f"Preparing {name}, bytes", size) as advance:
                 encoder = Encoder(self.tokenizer, data, self.vocab)
                 samples = encode(chunks(located, part, data, advance), encoder, report, size=size)
-                written = prepared.write_rows(partial, map(tally.add, pack(samples, data)))
+                written = stored.write_rows(partial, map(tally.add, pack(samples, data)))
             _require_targets(report, name)
-            logger.info("The rows of %s are in %s.", name, storage.address(folder))
+            logger.info("Prepared %s in %s", name, storage.address(folder))
             return (
                 {"settings": settings, "stamp": state, "files": list(map(storage.address, files))}
                 | written
                 | tally.save(partial)
             )
 
-        prepared.make_once(folder, lambda manifest: manifest["stamp"] == state, make)
+        prepared.make_once(folder, Written, state, make)
         return self._open(folder)
 
     def _open(self, folder: Path) -> Rows:
         manifest = check_prepared(folder, self.data)
-        if manifest["settings"]["tokenizer"] != self.tokenizer.fingerprint:
+        if manifest.settings.tokenizer != self.tokenizer.fingerprint:
             raise UserError(
-                f"{folder} was prepared with another tokenizer ({manifest['settings']['tokenizer']}; this one is "
+                f"{folder} was prepared with another tokenizer ({brief(manifest.settings.tokenizer)}; this one is "
                 f"{self.tokenizer.fingerprint}), so every id from record 1 on would be misread. "
                 "Set tokenizer.path to that tokenizer, or prepare the raw files again."
             )
-        rows = prepared.open_written(folder, manifest, self.tokenizer.pad_id)
-        if manifest["largest_id"] >= self.vocab:
+        rows = stored.open_written(folder, manifest, self.tokenizer.pad_id)
+        if manifest.largest_id >= self.vocab:
             for index in range(len(rows)):
                 self._check_ids(rows[index], rows.files)
         return rows
@@ -165,16 +168,20 @@ class _Preparer:
         )
         state, names, name = stamp(files), [str(files[0])], _name(str(files[0]), part)
 
-        def make(partial: Path) -> prepared.Manifest:
-            tally = prepared.Tally(report, self.data.seq_length)
+        def make(partial: Path) -> dict[str, Any]:
+            if not isinstance(rows, foreign.ForeignRows):
+                rows.file.check_index(len(rows.file))
+            tally = stored.Tally(report, self.data.seq_length)
             with console.progress(f"Checking {name}, rows", len(rows)) as advance:
                 for index in range(len(rows)):
                     self._check_ids(tally.add(rows[index]), names)
                     advance()
             return {"settings": settings, "stamp": state} | tally.save(partial)
 
-        manifest = prepared.make_once(folder, lambda manifest: manifest["stamp"] == state, make)
-        return prepared.open_tallied(folder, manifest, rows.__getitem__, names, self.tokenizer.pad_id)
+        manifest = prepared.make_once(folder, Tallied, state, make)
+        if manifest.report.rows != len(rows):
+            raise UserError(f"{folder} does not count the rows that {file} has. Delete that folder.")
+        return stored.open_tallied(folder, manifest, rows.__getitem__, names, self.tokenizer.pad_id)
 
     def _megatron(self, index: Path, source: Located, part: Part, report: Report) -> InPlace:
         file = megatron.IndexedFile(index)
@@ -200,7 +207,7 @@ class _Preparer:
         keys = {"seq_length", "eod_mask_loss"} | (set() if part == "all" else {"held_out", "split"})
         settings = settings | self.data.model_dump(include=keys)
         settings |= {"part": part, "tokenizer": self.tokenizer.fingerprint}
-        digest = hashlib.sha256(json.dumps([prepared.VERSION, settings], sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True).encode()).hexdigest()
         stem = re.sub(r"[^\w-]", "", Path(path).name.partition(".")[0])[:40] or "files"
         return self.root / f"{stem}-{part}-{digest[:10]}", settings
 
@@ -213,6 +220,13 @@ class _Preparer:
                     f"{files[origin.file]}, record {origin.record}: token id {values[outside[0]]} is outside the "
                     f"model's vocabulary of {self.vocab}. Use the tokenizer and model that the data was made for."
                 )
+
+
+def _warn_of_many_cuts(rows: Rows, seq_length: int) -> None:
+    cut = rows.report.cuts[TOO_LONG]
+    if 10 * cut > len(rows) and 10 * cut > (samples := rows.counts(np.arange(len(rows)))[:, 1].sum()):
+        message = "%d of %d samples are cut at %d tokens, so their replies never learn to stop. Raise data.seq_length."
+        logger.warning(message, cut, samples, seq_length)
 
 
 def _require_targets(report: Report, name: str) -> None:

@@ -2,12 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mindllm.config.schema import Config
 from mindllm.data.collation import collate, loss_divisor
+from mindllm.data.files import suffix
 from mindllm.data.loader import step_rows
 from mindllm.data.row import IGNORE, Row
 from mindllm.data.rows import Rows
@@ -28,7 +30,7 @@ class Preview:
         for row in self.rows:
             tokens, targets = sum(map(bool, row["segment_ids"])), sum(label != IGNORE for label in row["labels"])
             lines.append(f"\nRow {row['row']}: {tokens} tokens, {targets} trained")
-            lines += [f"--- {sample['file']}, record {sample['record']}\n{sample['text']}" for sample in row["samples"]]
+            lines += [f"--- {_place(sample)}\n{sample['text']}" for sample in row["samples"]]
         return "\n".join(lines)
 
 
@@ -49,6 +51,11 @@ def show(
         columns = {name: column[0].tolist() for name, column in batch._asdict().items() if column is not None}
         shown.append({"row": index, **columns, "samples": _samples(row, rows, tokenizer)})
     return Preview(shown)
+
+
+def _place(sample: dict[str, Any]) -> str:
+    is_by_line = suffix(Path(sample["file"])) in (".jsonl", ".ndjson", ".txt", ".csv", ".tsv")
+    return f"{sample['file']}, {'line' if is_by_line else 'record'} {sample['record']}"
 
 
 def _samples(row: Row, rows: Rows, tokenizer: Tokenizer) -> list[dict[str, Any]]:

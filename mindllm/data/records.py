@@ -1,6 +1,5 @@
 """Streams of records from text, JSON, JSON Lines, CSV and Parquet files."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -8,28 +7,21 @@ import itertools
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mindllm.config.data import Format
+from mindllm.data.decoding import MAX_RECORD_CHARACTERS, TextFile, check_growth, unpacked
 from mindllm.data.files import RECORD_SUFFIXES, suffix
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 
-MAX_RECORD_CHARACTERS = 1 << 26
 MAX_NESTING = 64
-_BLOCK = 1 << 16
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_PARQUET_ROWS = 64  # at a time
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_NESTING} levels"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _ABOVE_HEADER = re.compile(r"(sep=.)?[\s,;]*")  # an empty row, or the hint that Excel reads
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 class BadRecord(ValueError):
@@ -71,81 +63,34 @@ def _read(path: Path, file: io.BufferedReader, format_: Format, encoding: str) -
             f"The name of {path} does not say what it holds. End it in one of {', '.join(RECORD_SUFFIXES)}, "
             "or set data.format."
         )
-    binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    binary = unpacked(path, file)
     if ending == ".parquet":
         yield from _parquet(path, binary)
         return
-    text = io.TextIOWrapper(binary, _encoding(binary, encoding), errors="surrogateescape")
+    text = TextFile(path, binary, encoding)
     try:
         if ending in (".csv", ".tsv"):
-            yield from _table(path, _lines(path, text))
+            yield from _table(path, text.lines())
         elif ending in (".json", ".jsonl", ".ndjson") or format_ not in ("auto", "text", "document"):
-            yield from _json(path, text)
+            yield from _json(text)
         elif format_ == "document":
-            yield _document(path, text)
+            yield Record("record", 1, {"text": text.whole().strip("\n")})
         else:
-            lines = enumerate(_lines(path, text), 1)
+            lines = enumerate(text.lines(), 1)
             yield from (Record("line", number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
     except UnicodeError as error:
-        raise UserError(f"{path} is not valid {text.encoding} ({error}). Save it again as UTF-8.") from error
+        raise UserError(f"{path} is not valid {text.stream.encoding} ({error}). Save it again as UTF-8.") from error
     finally:
-        text.detach()
+        text.stream.detach()
 
 
-def _encoding(binary: IO[bytes], other: str) -> str:
-    """What a byte-order mark names, else UTF-8. `other` applies only to files that are not UTF-8, so both can mix."""
-    head = binary.read(4)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    if encoding is None and other != "utf-8":
-        binary.seek(0)
-        blocks = codecs.iterdecode(iter(lambda: binary.read(_BLOCK), b""), "utf-8", "surrogateescape")
-        encoding = other if any(map(_UNDECODED.search, blocks)) else None
-    binary.seek(0)
-    return encoding or "utf-8"
-
-
-def _decoded(path: Path, text: IO[str], part: str, first_line: int) -> str:
-    """`part` of a file, unless some of its bytes were not text."""
-    if not (part.isascii() and "\0" not in part) and (found := _UNDECODED.search(part)):
-        line = first_line + part.count("\n", 0, found.start())
-        cause = (
-            "holds a NUL character. If the file is UTF-16 with no byte-order mark, set data.encoding: utf-16-le"
-            if found[0] == "\0"
-            else f"is not {text.encoding} text. Chinese files are often GB18030: if so, set data.encoding: gb18030"  # type: ignore[attr-defined]
-        )
-        raise UserError(f"{path}, line {line} {cause}.")
-    return part
-
-
-def _lines(path: Path, text: IO[str]) -> Iterator[str]:
-    for number in itertools.count(1):
-        line = text.readline(MAX_RECORD_CHARACTERS + 1)
-        if not line:
-            return
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise _too_large(f"{path}, line {number}")
-        yield _decoded(path, text, line, number).removeprefix("\ufeff")  # Joined files keep a mark each.
-
-
-def _too_large(place: str) -> UserError:
-    return UserError(f"{place} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Split it.")
-
-
-def _document(path: Path, text: IO[str]) -> Record:
-    document = text.read(MAX_RECORD_CHARACTERS + 1)
-    if len(document) > MAX_RECORD_CHARACTERS:
-        raise _too_large(str(path))
-    return Record("record", 1, {"text": _decoded(path, text, document, 1).strip("\n")})
-
-
-def _json(path: Path, text: IO[str]) -> Iterator[Record]:
+def _json(text: TextFile) -> Iterator[Record]:
     """JSON Lines, an array of records, or indented records one after another, whatever the file is called."""
-    head = text.read(_BLOCK).lstrip()
-    text.seek(0)
+    head = text.head().lstrip()
     if head.startswith("[") or head.partition("\n")[0].rstrip().endswith(("{", "[", ",")):
-        yield from _JsonValues(path, text)
+        yield from _JsonValues(text)
         return
-    for number, line in enumerate(_lines(path, text), 1):
+    for number, line in enumerate(text.lines(), 1):
         if line.strip():
             try:
                 value = _shallow(json.loads(line), line)
@@ -174,8 +119,8 @@ def _json_fault(error: Exception) -> str:
 class _JsonValues:
     """The items of top-level arrays, and other top-level values, with one in memory at a time."""
 
-    def __init__(self, path: Path, text: IO[str]) -> None:
-        self.path, self.text = path, text
+    def __init__(self, text: TextFile) -> None:
+        self.path, self.text = text.path, text
         self.buffer, self.at, self.line = "", 0, 1
 
     def __iter__(self) -> Iterator[Record]:
@@ -216,10 +161,7 @@ class _JsonValues:
     def _read_more(self, number: int = 0) -> bool:
         self.line += self.buffer.count("\n", 0, self.at)
         rest = self.buffer[self.at :]
-        if len(rest) >= MAX_RECORD_CHARACTERS:
-            raise _too_large(f"{self.path}, record {number}")
-        more = self.text.read(min(max(_BLOCK, len(rest)), MAX_RECORD_CHARACTERS - len(rest)))
-        _decoded(self.path, self.text, more, self.line + rest.count("\n"))
+        more = self.text.more(len(rest), number, self.line + rest.count("\n"))
         self.buffer, self.at = rest + more, 0
         return bool(more)
 
@@ -232,8 +174,8 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     line = above + 1
     try:
         names = [name.strip() for name in next(reader, [])]
-        if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f"{path}, line {line}: two columns are called {repeated[0]!r}. Rename one.")
+        if repeated := [name for name, count in Counter(map(str.lower, names)).items() if name and count > 1]:
+            raise UserError(f"{path}, line {line}: two columns are called {brief(repr(repeated[0]))}. Rename one.")
         line = above + reader.line_num + 1
         for cells in reader:
             if any(cells[len(names) :]):
@@ -252,9 +194,12 @@ def _parquet(path: Path, binary: IO[bytes]) -> Iterator[Record]:
         from pyarrow import ArrowException, parquet
     except ImportError as error:
         raise UserError(f"Reading {path} needs pyarrow: pip install 'mindllm[parquet]'.") from error
+    number = size = 0
     try:
-        batches = parquet.ParquetFile(binary).iter_batches(batch_size=256)
-        for number, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), 1):
-            yield Record("record", number, fields)
-    except ArrowException as error:
-        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error
+        for batch in parquet.ParquetFile(binary).iter_batches(batch_size=_PARQUET_ROWS, use_threads=False):
+            check_growth(path, size := size + batch.nbytes + len(batch))
+            for fields in batch.to_pylist():
+                yield Record("record", number := number + 1, fields)
+    except (ArrowException, OSError, ValueError, OverflowError, KeyError) as error:  # some come from values, as dates
+        place = f" after record {number}" if number else ""
+        raise UserError(f"{path} is not a whole Parquet file{place} ({brief(error)}). Copy it again.") from error

@@ -62,8 +62,3 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"dropped": self.dropped, "cut": self.cuts.total(), "fill": self.fill}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Report":
-        sizes = (fields[name] for name in ("rows", "positions", "tokens", "targets"))
-        return cls(*sizes, Counter(fields["reasons"]), Counter(fields["cuts"]), fields["examples"])  # type: ignore[call-arg]

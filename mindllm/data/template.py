@@ -1,25 +1,20 @@
 """A model's own Jinja chat template."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from datetime import datetime
-from typing import NoReturn
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from mindllm.data import template_process
 from mindllm.data.chat import ChatFormat, Span
 from mindllm.data.examples import Turn
 from mindllm.data.records import BadRecord
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
 
+MAX_TURNS = 1000  # Each reply renders all that comes before it.
 _REMEDY = "Set data.chat_format: plain, or put another chat_template.jinja beside the tokenizer."
 # Put inside the special tokens that a message spells, while it is rendered. No valid text holds a lone surrogate.
 _DISARM = "\ud800"
 _CONTEXT_CHARACTERS = 32
-_TODAY = datetime(2025, 1, 1)  # Rows must not depend on the day they were prepared.
 
 
 class TemplateChat(ChatFormat):
@@ -27,19 +22,9 @@ class TemplateChat(ChatFormat):
         super().__init__(tokenizer)
         if not tokenizer.chat_template:
             raise UserError(f"The tokenizer has no chat template. {_REMEDY}")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        names = {f"{role}_token": tokenizer.spelling(role) or "" for role in ("bos", "eos", "pad", "unk")}
-        environment.globals.update(names, raise_exception=_refuse, strftime_now=_TODAY.strftime)
-        # transformers' own tag marks the replies, which are found here without it.
-        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", tokenizer.chat_template)
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is broken at line {error.lineno}: {error.message} {_REMEDY}") from error
-        self._specials = {**tokenizer.special_ids, names["eos_token"]: tokenizer.end_id}
+        self._source = tokenizer.chat_template
+        self._names = {f"{role}_token": tokenizer.spelling(role) or "" for role in ("bos", "eos", "pad", "unk")}
+        self._specials = {**tokenizer.special_ids, self._names["eos_token"]: tokenizer.end_id}
         self._special = re.compile(f"({'|'.join(map(re.escape, sorted(self._specials, key=len, reverse=True)))})")
         try:
             *_, reply, _ = self.spans([Turn("user", "Hello"), Turn("assistant", "Hello")])
@@ -48,12 +33,14 @@ class TemplateChat(ChatFormat):
         self.stop_ids |= set(reply.ids[-1:]) & set(self._specials.values())
 
     def spans(self, turns: Sequence[Turn]) -> Iterator[Span]:
+        if len(turns) > MAX_TURNS:
+            raise BadRecord(f"{len(turns):,} turns are more than a chat template's limit of {MAX_TURNS:,}")
         messages = [{"role": turn.role, "content": self._special.sub(_disarm, turn.text)} for turn in turns]
         done = ""
         for i, turn in enumerate(turns):
             if turn.role != "assistant":
                 continue
-            prompt, whole = self._render(messages[:i], True), self._render(messages[: i + 1], False)
+            prompt, whole = self._render(messages[: i + 1])
             if not (prompt.startswith(done) and whole.startswith(prompt)):
                 raise BadRecord(
                     "the chat template rewrites earlier text as a conversation grows, so use another format"
@@ -66,11 +53,18 @@ class TemplateChat(ChatFormat):
             yield Span(self._encode(whole, len(prompt), len(done)), turn)
         yield Span(self._encode(whole, len(done), len(whole)) if closing else [])
 
-    def _render(self, messages: list[dict[str, str]], for_reply: bool) -> str:
+    def _render(self, messages: list[dict[str, str]]) -> list[str]:
+        """The prompt for the last message, and the text with that message."""
+        variables = [
+            {**self._names, "messages": messages[:-1], "add_generation_prompt": True},
+            {**self._names, "messages": messages, "add_generation_prompt": False},
+        ]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=for_reply)
-        except (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError) as error:
-            raise BadRecord(f"the chat template says: {error}") from error
+            return template_process.render(self._source, variables)
+        except template_process.Declined as error:
+            raise BadRecord(f"the chat template says: {brief(error)}") from error
+        except template_process.Unusable as error:
+            raise UserError(f"The tokenizer's chat template {brief(error)}. {_REMEDY}") from error
 
     def _encode(self, text: str, start: int, end: int) -> list[int]:
         ids = []
@@ -81,14 +75,10 @@ class TemplateChat(ChatFormat):
 
     def _continue(self, context: str, text: str) -> list[int]:
         """The ids of `text` after `context`, without the space that some tokenizers put before a fresh text."""
-        context, text = context.replace(_DISARM, ""), text.replace(_DISARM, "")
+        context, text = (part.encode(errors="ignore").decode() for part in (context, text))  # drops _DISARM
         before, both = self.tokenizer.encode(context), self.tokenizer.encode(context + text)
         return both[len(before) :] if both[: len(before)] == before else self.tokenizer.encode(text)
 
 
 def _disarm(special: re.Match[str]) -> str:
     return _DISARM.join(special[0])
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

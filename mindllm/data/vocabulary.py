@@ -12,6 +12,7 @@ from mindllm.data import prepared
 from mindllm.data.encoding import chunks, examples
 from mindllm.data.examples import texts
 from mindllm.data.files import Located, MissingSource, locate, stamp
+from mindllm.data.manifests import Trained
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer, fetch_tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 from mindllm.tokenizers.absent import NoTokenizer
@@ -46,7 +47,7 @@ def _trained(config: Config, vocab: int) -> Path:
     """It is never trained again unasked, because checkpoints depend on its ids."""
     data, folder = config.data, storage.local_path(config.output_dir) / "tokenizer"
 
-    def make(partial: Path) -> prepared.Manifest:
+    def make(partial: Path) -> dict[str, object]:
         if folder.exists() and any(folder.iterdir()):
             raise UserError(f"{folder} holds other files. Set tokenizer.path to use them, or move them away.")
         sources = _raw_sources(data)
@@ -54,14 +55,14 @@ def _trained(config: Config, vocab: int) -> Path:
             train_tokenizer(_texts(sources, data), vocab).save(partial)
         return {"train_vocab": vocab, "stamp": _stamp(sources)}
 
-    manifest = prepared.make_once(folder, lambda manifest: True, make)
-    if manifest["train_vocab"] != vocab:
+    manifest = prepared.make_once(folder, Trained, None, make)
+    if manifest.train_vocab != vocab:
         raise UserError(
-            f"{folder} was trained with tokenizer.train_vocab: {manifest['train_vocab']}. "
+            f"{folder} was trained with tokenizer.train_vocab: {manifest.train_vocab}. "
             "Set that, delete the folder, or choose another output_dir."
         )
     with suppress(MissingSource):
-        if data.train and manifest["stamp"] != _stamp(_raw_sources(data)):
+        if data.train and manifest.stamp != _stamp(_raw_sources(data)):
             logger.warning("The data has changed since %s was trained. Delete that folder to train it again.", folder)
     return folder
 

@@ -1,7 +1,6 @@
 """What every tokenizer offers."""
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -9,14 +8,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from mindllm import storage
+from mindllm.storage.parsing import Fields, fault
+
+MAX_IDS = 1 << 22
 
 _USUAL_NAMES = {
     "bos": ("<s>", "<|begin_of_text|>"),
     "eos": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<eod>"),
     "pad": ("<pad>", "<unk>"),
 }
+
+
+class _Token(Fields):
+    content: str
+
+
+class _Template(Fields):
+    name: str
+    template: str
+
+
+class _Settings(Fields):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+    added_tokens_decoder: dict[str, _Token] | None = None
+    chat_template: str | list[_Template] | None = None
 
 
 class Tokenizer(ABC):
@@ -30,7 +51,7 @@ class Tokenizer(ABC):
         self.files = files
         self.settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            self.settings |= {key: value for key, value in self._json(name).items() if value is not None}
+            self.settings |= {key: value for key, value in self._json(name, _Settings).items() if value is not None}
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -90,9 +111,7 @@ class Tokenizer(ABC):
         return token["content"] if isinstance(token, dict) else token
 
     def save(self, folder: Path) -> None:
-        for name, contents in self.files.items():
-            with storage.atomic_write(folder / name) as file:
-                file.write(contents)
+        storage.write_files(folder, self.files)
 
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Mapping[str, bytes]]]:
         return type(self), (self.files,)
@@ -101,11 +120,16 @@ class Tokenizer(ABC):
         spelling = self.spelling(role)
         return None if spelling is None else self.token_id(spelling)
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _json(self, name: str, schema: Any) -> dict[str, Any]:
+        """One of the files, checked against a type. An absent one is empty."""
         try:
-            value = json.loads(self.files.get(name, b"{}"))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name} is not valid JSON: {error}") from error
-        if not isinstance(value, dict):
-            raise ValueError(f"{name} must hold one JSON object")
+            value = storage.parse_json(self.files.get(name, b"{}"))
+            TypeAdapter(schema).validate_python(value, strict=True)
+        except ValueError as error:
+            raise ValueError(f"in {name}, {fault(error)}") from error
         return value
+
+
+def check_ids(ids: Iterable[int]) -> None:
+    if outside := [id_ for id_ in ids if not 0 <= id_ < MAX_IDS]:
+        raise ValueError(f"the id {outside[0]} is outside the limits of 0 and {MAX_IDS - 1:,}")

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from mindllm import storage
 from mindllm.errors import UserError
+from mindllm.storage.parsing import blaming
+from mindllm.storage.small_files import MAX_BYTES, read_small_files
 from mindllm.tokenizers.base import Tokenizer
 
 _COMPANIONS = (
@@ -34,16 +36,27 @@ def load_tokenizer(path: Path, family: str | None = None) -> Tokenizer:
     """The tokenizer in a file or a folder, with the settings and chat template that lie beside it."""
     model = _choose(path, family) if path.is_dir() else path
     try:
-        files = {name: (model.parent / name).read_bytes() for name in _COMPANIONS if (model.parent / name).is_file()}
-        tokenizer = _build(model, files, family)
-        tokenizer.end_id  # noqa: B018  # Without one, fail now and name the file.
+        with blaming(f"Cannot load the tokenizer {model}", "Copy its files again, or set tokenizer.path to another."):
+            if model.stat().st_size > MAX_BYTES or not model.is_file():
+                raise ValueError(f"it is no regular file, or is larger than the limit of {MAX_BYTES >> 20} MiB")
+            tokenizer = _build(model, read_small_files(model.parent, _COMPANIONS), family)
+            _check(tokenizer)
     except OSError as error:
         raise UserError(
             f"Cannot read the tokenizer {error.filename}: {error.strerror}. Check tokenizer.path."
         ) from error
-    except ValueError as error:
-        raise UserError(f"Cannot load the tokenizer {model}: {error}.") from error
     return tokenizer
+
+
+def _check(tokenizer: Tokenizer) -> None:
+    """What would otherwise fail later, where the file can no longer be named."""
+    if "" in tokenizer.special_ids:
+        raise ValueError("one of its special tokens is empty")
+    tokenizer.decode([tokenizer.end_id, tokenizer.pad_id])
+    try:
+        tokenizer.chat_template  # noqa: B018
+    except UnicodeError as error:
+        raise ValueError("its chat_template.jinja is not UTF-8") from error
 
 
 def _models(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from mindllm.tokenizers.base import Tokenizer
+from mindllm.tokenizers.base import Tokenizer, check_ids
 
 _Piece = ModelProto.SentencePiece
 # Some models store their markers as ordinary pieces, which text could then spell.
@@ -34,7 +34,8 @@ class SentencePieceTokenizer(Tokenizer):
         except (DecodeError, RuntimeError, ValueError) as error:
             raise ValueError("it is not a SentencePiece model, or it is cut short") from error
         added = {token["content"]: int(id_) for id_, token in self.settings.get("added_tokens_decoder", {}).items()}
-        added |= self._json("added_tokens.json")
+        added |= self._json("added_tokens.json", dict[str, int])
+        check_ids(added.values())
         self.special_ids = specials | {spelling: id_ for spelling, id_ in added.items() if id_ >= self._pieces}
         self.vocab_size = max(self._pieces - 1, *self.special_ids.values()) + 1
         if self._engine.eos_id() >= 0:
@@ -82,6 +83,8 @@ def _silence_markers(model: Any) -> dict[str, int]:
     """Make the markers control pieces, which no text encodes to, and return the ids of all special pieces."""
     specials = {}
     for id_, piece in enumerate(model.pieces):
+        if not isinstance(piece.piece, str):  # protobuf gives bytes for what is not UTF-8
+            raise DecodeError
         if piece.type in (_Piece.NORMAL, _Piece.USER_DEFINED) and _MARKER.fullmatch(piece.piece):
             piece.type = _Piece.CONTROL
         if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN):

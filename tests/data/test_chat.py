@@ -75,7 +75,7 @@ def test_pais_raw_example(tmp_path, pad, pad_id):
     assert batch.loss_weights[0] == pytest.approx([0, 0, 1 / 3, 1 / 3, 1 / 3, 0, 0, 0])
 
 
-def test_what_is_dropped_or_cut_is_counted(tmp_path):
+def test_what_is_dropped_or_cut_is_counted(tmp_path, caplog):
     long_prompt = sharegpt("5 " * 40, "6")
     fits_exactly, long_reply = sharegpt("5", "6 " * 29), sharegpt("5", "6 " * 30)
     records = [long_prompt, fits_exactly, long_reply, sharegpt("5", " "), sharegpt("5", "6", "7"), sharegpt("", "6")]
@@ -85,6 +85,7 @@ def test_what_is_dropped_or_cut_is_counted(tmp_path):
     assert rows.report.reasons == {"the prompt alone fills data.seq_length": 1, "no reply": 1, "no prompt": 1}
     assert rows.report.cuts == {"longer than data.seq_length": 1, "turns after the last reply": 1}
     assert f"cut 1: longer than data.seq_length (first: {file}, line 3)" in rows.report.summary()
+    assert "1 of 3 samples are cut at 32 tokens" in caplog.text
     assert [rows[0].labels[-1], rows[1].labels[-1]] == [2, 6]
 
     write_lines(file, [long_prompt])

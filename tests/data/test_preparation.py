@@ -187,7 +187,7 @@ def test_ranks_that_start_at_once_prepare_once(tmp_path, prose):
     fingerprints, logs = zip(*(rank.communicate(timeout=120) for rank in ranks), strict=True)
     assert [rank.returncode for rank in ranks] == [0, 0, 0], logs
     assert len(set(fingerprints)) == 1
-    assert "".join(logs).count("The rows of") == 1
+    assert "".join(logs).count("Prepared ") == 1
 
 
 def test_a_trained_tokenizer_is_kept_and_never_replaces_that_of_the_weights(tmp_path, prose, caplog):

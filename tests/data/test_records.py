@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindllm import data
-from mindllm.data import records
+from mindllm.data import decoding, records
 from mindllm.data.examples import Turn, interpret
 from mindllm.errors import UserError
 from tests.data.kit import configure
@@ -91,7 +91,7 @@ values = st.recursive(st.none() | st.booleans() | st.floats(allow_nan=False) | s
 def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path_factory, items, block, ascii_only):
     path = tmp_path_factory.getbasetemp() / "blocks.json"
     path.write_text(json.dumps(items, ensure_ascii=ascii_only), encoding="utf-8")
-    with mock.patch.object(records, "_BLOCK", block):
+    with mock.patch.object(decoding, "BLOCK", block):
         assert [record.value for record in records.read_records(path, "auto", "utf-8")] == items
 
 
@@ -159,7 +159,7 @@ GOOD = b'{"text": "a"}\n'
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_is_named_with_its_place(tmp_path, monkeypatch, name, content, complaint):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 4096)
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 4096)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{complaint}"):
         data.check_data(configure(tmp_path, tmp_path / name))

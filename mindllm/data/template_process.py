@@ -1,0 +1,121 @@
+"""Renders chat templates in a process of its own, which runs this file as a script.
+
+Jinja's sandbox keeps a template from reaching Python, but not from looping for ever or from filling the memory.
+Only the operating system can stop all of that.
+"""
+
+import atexit
+import functools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+MAX_SECONDS = 5.0  # of processor time, for one request
+MAX_BYTES = 1 << 30
+_OWN_CHARACTERS, _GROWTH = 100_000, 8  # what a template may write, besides and for each character that it is given
+_TODAY = datetime(2025, 1, 1)  # Rows must not depend on the day they were prepared.
+
+_turn = threading.Lock()
+
+
+class Unusable(Exception):
+    """The template is broken, or went past a limit."""
+
+
+class Declined(Exception):
+    """The template raised an error for these variables."""
+
+
+def render(source: str, variables: list[dict[str, Any]]) -> list[str]:
+    """The template's text for each set of variables."""
+    with _turn:
+        process, line = _process(os.getpid()), b""
+        try:
+            with suppress(BrokenPipeError):
+                process.stdin.write(json.dumps([source, variables, MAX_SECONDS]).encode() + b"\n")
+                process.stdin.flush()
+                line = process.stdout.readline()
+        finally:
+            if not line:  # It died, or Ctrl-C came, and its answer would be taken for that of the next request.
+                _process.cache_clear()
+                _stop(process)
+    if not line:
+        is_late = sys.platform != "win32" and process.returncode == -signal.SIGPROF
+        raise Unusable(f"ran past its limit of {MAX_SECONDS:g} s" if is_late else f"crashed ({process.returncode})")
+    outcome, value = json.loads(line)
+    if outcome != "text":
+        raise (Declined if outcome == "declined" else Unusable)(value)
+    return value
+
+
+@functools.cache
+def _process(owner: int) -> Any:
+    """One for each `owner`, since a fork must not share the pipes. It ends with its input."""
+    process = subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    atexit.register(_stop, process)
+    return process
+
+
+def _stop(process: Any) -> None:
+    process.kill()
+    with suppress(BrokenPipeError), process:
+        pass
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS refuses it.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
+    for line in sys.stdin.buffer:
+        source, variables, seconds = json.loads(line)
+        if sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal has no handler, and so ends the process.
+        answer = _answer(source, variables, most=_OWN_CHARACTERS + _GROWTH * len(line))
+        sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
+        sys.stdout.buffer.flush()
+
+
+def _answer(source: str, variables: list[dict[str, Any]], most: int) -> tuple[str, object]:
+    template = None
+    try:
+        template = _compile(source)
+        texts = [template.render(each) for each in variables]
+    except MemoryError:
+        return "unusable", f"needs more than its limit of {MAX_BYTES >> 30} GiB of memory"
+    except Exception as error:  # A template can call any method of a string or a list.
+        if template:
+            return "declined", str(error)[:1000]
+        return "unusable", f"is broken at line {getattr(error, 'lineno', 1)}: {str(error)[:1000].rstrip('.')}"
+    if (longest := max(map(len, texts))) > most:
+        return "unusable", f"wrote {longest:,} characters, past its limit of {most:,} for this conversation"
+    return "text", texts
+
+
+@functools.lru_cache(maxsize=4)
+def _compile(source: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals.update(raise_exception=_decline, strftime_now=_TODAY.strftime)
+    # transformers' own tag marks the replies, which are found here without it.
+    return environment.from_string(re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source))
+
+
+def _decline(message: str) -> NoReturn:
+    raise Declined(message)
+
+
+if __name__ == "__main__":
+    _serve()
