@@ -1,5 +1,6 @@
 """Which objects of a bucket make up the weights that a URL names."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from mindllm import storage
@@ -44,15 +45,23 @@ def fetch_weights(name: str) -> Path:
     return path
 
 
-def peek_remote(name: str, model: ModelConfig) -> Architecture | None:
-    """From a config.json or a manifest alone. None if there is neither, or if this machine cannot look."""
-    try:
+def peek_checkpoint(name: str) -> Architecture | None:
+    """From the manifest of a checkpoint, or of a run's newest, if there is one and this machine can look."""
+    with suppress(storage.NoAccess):
         folder = _folder(storage.local_path(name))
         run = folder.parent if folder.name == CHECKPOINTS else folder
         for home in (folder, *reversed(complete_folders(run).values())):
             if storage.is_file(home / MANIFEST):
-                return adapted_architecture(_recorded(storage.fetch(home / MANIFEST)), model)
-        config = storage.fetch(folder / CONFIG)
+                return _recorded(storage.fetch(home / MANIFEST))
+    return None
+
+
+def peek_remote(name: str, model: ModelConfig) -> Architecture | None:
+    """From a config.json or a manifest alone. None if there is neither, or if this machine cannot look."""
+    if recorded := peek_checkpoint(name):
+        return adapted_architecture(recorded, model)
+    try:
+        config = storage.fetch(_folder(storage.local_path(name)) / CONFIG)
     except storage.NoAccess:
         return None
     is_described = config.is_file() and not (model.family and name.endswith(mindformers.SUFFIX))

@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint import history, open_checkpoint
 from mindllm.checkpoint.opening import newest_in
+from mindllm.checkpoint.remote import peek_checkpoint
 from mindllm.compat.mindformers_keys import SAVING, TRAINING_MODES, M
 from mindllm.compat.mindformers_model import translate_model
 from mindllm.compat.mindformers_training import translate_layout, translate_training
@@ -47,11 +49,13 @@ def _output_dir(recipe: Recipe) -> str:
 
 def _named_weights(recipe: Recipe) -> str | None:
     """A script that names MindFormers' folder of an earlier run gets ours, if that is what the run left."""
-    path = recipe["load_checkpoint"]
-    if path and Path(path).name in _THEIR_FOLDERS and not os.path.exists(path):
-        ours = Path(path).with_name(history.CHECKPOINTS)
-        return str(ours) if ours.is_dir() else path
-    return path
+    name = recipe["load_checkpoint"]
+    if name and (theirs := storage.local_path(name)).name in _THEIR_FOLDERS:
+        ours = theirs.with_name(history.CHECKPOINTS)
+        with suppress(storage.NoAccess):
+            if not (storage.is_file(theirs) or storage.children(theirs)) and storage.children(ours):
+                return storage.address(ours)
+    return name
 
 
 def _start(recipe: Recipe, output_dir: str, mode: str) -> None:
@@ -84,13 +88,16 @@ def _weights(recipe: Recipe, output_dir: str, mode: str) -> None:
     """A checkpoint in `output_dir` would win over the weights that are named, so these get a folder of their own."""
     key = "load_checkpoint" if "load_checkpoint" in recipe else f"{M}checkpoint_name_or_path"
     weights = _named_weights(recipe) or recipe[key]
-    recipe.set("lora.weights" if weights and _is_our_adapter(Path(weights)) else "model.weights", weights, key)
+    recipe.set("lora.weights" if weights and _is_our_adapter(weights) else "model.weights", weights, key)
     recipe.set("output_dir", os.path.join(output_dir, mode) if weights else output_dir, "output_dir")
 
 
-def _is_our_adapter(path: Path) -> bool:
+def _is_our_adapter(name: str) -> bool:
     """MindFormers saves a model with its adapter. We save the adapter alone, which knows where its base is."""
-    if not path.is_dir():
+    if storage.is_url(name):
+        arch = None if name.endswith(".ckpt") else peek_checkpoint(name)
+        return arch is not None and arch.lora is not None
+    if not (path := storage.local_path(name)).is_dir():
         return False
     checkpoint = open_checkpoint(path) if history.is_complete(path) else newest_in(path)
     return checkpoint is not None and checkpoint.architecture.lora is not None

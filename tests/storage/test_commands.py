@@ -9,12 +9,14 @@ import pytest
 import mindllm
 from mindllm import storage
 from mindllm.checkpoint import latest_checkpoint
+from mindllm.compat.mindformers_keys import PET
 from mindllm.config.data import DataConfig, Source
 from mindllm.data import checks, preparation
 from mindllm.data.files import locate
 from mindllm.errors import UserError
 from mindllm.job import Job
 from tests.checkpoint.toys import REFERENCES, assert_identical, contents, open_toy
+from tests.compat.kit import RECIPE, RUN, counting_rows
 
 pytestmark = pytest.mark.ci
 
@@ -124,3 +126,32 @@ def test_train_adapt_evaluate_predict_and_export(bucket, recipe, cli, tmp_path, 
         "predict", f"lora.weights={bucket.url}/peft", start, adapted[1], "--prompt", "A", "--max-new-tokens", "2"
     )
     assert len(result["outputs"][0]["token_ids"]) == 2
+
+
+@pytest.mark.parametrize("tuning", ["", f"{PET}pet_type=lora {PET}target_modules=.*wq|.*wv"], ids=["full", "lora"])
+def test_a_mindformers_recipe_trains_resumes_and_is_evaluated_in_a_bucket(bucket, cli, tmp_path, lose_disk, tuning):
+    (tmp_path / "given").mkdir()
+    counting_rows(tmp_path / "given/rows.mindrecord", 8, 17)
+    (tmp_path / "given/old.yaml").write_text(RECIPE.replace("Put a URL here.", f"{bucket.url}/run"))
+    given = bucket.put_folder(tmp_path / "given", "given")
+    (work := tmp_path / "work").mkdir()
+
+    def script(flags):
+        common = ["--config", f"{given}/old.yaml", "--mode", "1", "--json", *tuning.split()]
+        result = cli(*common, *flags.split(), program=[RUN / "run_baichuan2.py"], cwd=work).json
+        lose_disk()
+        return result
+
+    data = f"--train_dataset {given}/rows.mindrecord"
+    trained = script(data)
+    assert trained["checkpoint"] == f"{bucket.url}/run/checkpoints/step_000008"
+    log = bucket.read("run/metrics.jsonl")
+    # MindFormers' users name the folder that it would have written.
+    saved = f"--load_checkpoint {bucket.url}/run/checkpoint"
+    bucket.delete("run/checkpoints/step_000008/manifest.json")
+    assert script(f"{data} --resume True {saved}") == trained
+    assert bucket.read("run/metrics.jsonl").splitlines()[:4] == log.splitlines()[:4]  # timings and all
+
+    scores = script(f"--run_mode eval --eval_dataset {given}/rows.mindrecord {saved}")
+    assert scores["weights"] == trained["checkpoint"] and scores["loss"] < json.loads(log.splitlines()[0])["loss"] - 0.1
+    assert not (work / "output").exists() and not (work / "obs:").exists()
