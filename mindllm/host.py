@@ -1,5 +1,6 @@
 """What mindllm asks of the machine: its MindSpore, and the few calls that differ between operating systems."""
 
+import os
 import sys
 from contextlib import suppress
 
@@ -7,7 +8,7 @@ from mindllm.errors import UserError
 
 # A CANN release dictates its MindSpore. So pyproject.toml sets no bound, which pip would meet by replacing it.
 SUPPORTED_MINDSPORE = ">=2.7"
-REHEARSAL_MINDSPORE = "==2.10.*"
+REHEARSAL_MINDSPORE = ">=2.7,<2.11"  # A rehearsal stands in for the CANN libraries that each of these loads.
 
 
 def installed(package: str) -> str | None:
@@ -24,6 +25,19 @@ def fits(version: str, required: str) -> bool:
     from packaging.specifiers import SpecifierSet
 
     return SpecifierSet(required).contains(version.rstrip("+"), prereleases=True)
+
+
+def has_mindspore(required: str) -> bool:
+    return (found := installed("mindspore")) is not None and fits(found, required)
+
+
+def suit_protobuf_to_mindspore() -> None:
+    """Call this before importing protobuf, which chooses its implementation once.
+
+    Before 2.10, MindSpore's messages load only in the pure Python one, and importing MindSpore fails with any other.
+    """
+    if has_mindspore("<2.10"):
+        os.environ.setdefault("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
 
 
 def require_mindspore() -> None:
@@ -44,9 +58,10 @@ def why_no_rehearsal() -> str | None:
     """What keeps MindSpore's Ascend compiler from running here with no card, if anything does."""
     if not is_linux():
         return "rehearse and compile need Linux, where MindSpore includes its Ascend compiler."
-    if not ((found := installed("mindspore")) and fits(found, REHEARSAL_MINDSPORE)):
+    if not has_mindspore(REHEARSAL_MINDSPORE):
+        found = installed("mindspore") or "none"
         return (
-            f"rehearse and compile need MindSpore {REHEARSAL_MINDSPORE}, and this environment has {found or 'none'}. "
+            f"rehearse and compile need MindSpore {REHEARSAL_MINDSPORE}, and this environment has {found}. "
             "They need no card and no CANN, so they can run in a second environment, or on any Linux machine."
         )
     return None

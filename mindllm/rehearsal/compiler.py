@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from mindllm import host
 from mindllm.config.schema import Config
 from mindllm.errors import RunError
 from mindllm.families.architecture import Architecture
@@ -41,7 +42,10 @@ def on_simulated_ranks(
     """What `work` returns on each rank, in a process of its own that can compile for Ascend but not run."""
     libraries = os.pathsep.join(filter(None, [str(placeholder_folder()), os.environ.get("LD_LIBRARY_PATH")]))
     environment = {"LD_LIBRARY_PATH": libraries, SOC_VARIABLE: find_chip(config.chip).soc_name}
-    environment["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "upb"  # MindSpore would choose the slow, pure Python one
+    if host.has_mindspore(">=2.10"):  # MindSpore would choose the slow, pure Python one, which only older ones need
+        environment["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "upb"
+    if host.has_mindspore("<2.8"):
+        environment["ASCEND_OPP_PATH"] = os.sep  # It looks for CANN's operators, and any folder satisfies it.
     tasks = {f"compiling rank {rank}": partial(_as_rank, config, rank, work) for rank in ranks}
     return run_apart(tasks, environment, at_once)
 

@@ -27,6 +27,10 @@ _PLUGINS = (
 _LIBRARIES = (
     "acl_op_compiler acl_tdt_channel ascend_hal c_sec ge_runner graph hccl msprofiler nnopbase platform runtime"
 )
+_LIBRARIES_BEFORE_2_9 = (
+    "acl_dvpp_mpi acl_dvpp_op aoe_executor cann_kb compress datatransfer error_manager host_cpu_engine opskernel "
+    "opt_feature slice tsdclient"
+)
 # The two functions whose results the compiler uses. Every other one returns 0.
 _WORKING = {
     "aclrtGetSocName": f'return getenv("{SOC_VARIABLE}");',
@@ -41,16 +45,17 @@ def placeholder_folder() -> Path:
     recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mindllm"
     home = cache / f"placeholders-{host.installed('mindspore')}-{os.uname().machine}-{recipe}"
+    ending = "latest/lib64" if host.has_mindspore("<2.8") else "cann/lib64"  # by which MindSpore recognises CANN
     if not home.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            _build(Path(scratch, "new", "cann", "lib64"))
+            _build(Path(scratch, "new", ending))
             try:
                 Path(scratch, "new").rename(home)
             except OSError:
                 if not home.exists():  # otherwise another process finished first
                     raise
-    return home / "cann" / "lib64"  # MindSpore recognises CANN by this ending
+    return home / ending
 
 
 def _build(folder: Path) -> None:
@@ -63,7 +68,7 @@ def _build(folder: Path) -> None:
     source = f'#include <cstdlib>\n#include <map>\n#include <string>\nextern "C" {{\n{functions}\n}}\n'
     link = ["g++", "-shared", "-fPIC", "-w", "-D_GLIBCXX_USE_CXX11_ABI=0", f"-L{folder}", "-x", "c++", "-"]
     _run([*link, "-o", folder / "libascendcl.so"], source)
-    for name in _LIBRARIES.split():
+    for name in _LIBRARIES.split() + (_LIBRARIES_BEFORE_2_9.split() if host.has_mindspore("<2.9") else []):
         _run([*link, "-Wl,--no-as-needed", "-lascendcl", "-o", folder / f"lib{name}.so"], "")
 
 
