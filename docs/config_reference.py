@@ -1,5 +1,8 @@
 """Rewrite the tables of keys at the end of config.md from the schema: `make docs`."""
 
+import ast
+import inspect
+import itertools
 import json
 import types
 import typing
@@ -27,11 +30,21 @@ def kind(annotation) -> str:
     return NAMES.get(annotation) or annotation.__name__.lower()
 
 
+def meanings(section: type[Section]) -> dict[str, str]:
+    """The docstring under each field. Pydantic could read them, but then every command would wait for that."""
+    statements = ast.parse(inspect.getsource(section)).body[0].body
+    return {
+        field.target.id: below.value.value
+        for field, below in itertools.pairwise(statements)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
 def rows(section: type[Section], prefix: str, seen: set[type[Section]]) -> list[str]:
     """A list's kind of item is described once, under the first key that holds it."""
-    lines = []
+    lines, written = [], meanings(section)
     for name, info in section.model_fields.items():
-        meaning = " ".join((info.description or "").split()).replace("|", "\\|")
+        meaning = " ".join(written.get(name, "").split()).replace("|", "\\|")
         if isinstance(info.default, Section):
             lines += [
                 f"| `{prefix}{name}` | block | | {meaning} |",

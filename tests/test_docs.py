@@ -9,8 +9,6 @@ import pytest
 
 import mindllm
 from mindllm.cli.arguments import parse
-from mindllm.config.mistakes import fields
-from mindllm.config.section import Section
 from tests.markdown import anchors, blocks, links, prose
 
 ROOT = Path(__file__).parents[1]
@@ -29,7 +27,8 @@ def test_the_reference_of_keys_is_current():
 
 
 def test_every_key_says_what_it_means():
-    assert [key for key, info in fields() if not info.description and not isinstance(info.default, Section)] == []
+    rows = [line for line in read(ROOT / "docs" / "config.md").splitlines() if line.startswith("| `")]
+    assert [row for row in rows if row.endswith("|  |") and "| block |" not in row] == []
 
 
 def test_the_readme_lists_every_page():

@@ -73,18 +73,14 @@ def download(hub_id: str) -> Path:
 
 
 def cached_config(hub_id: str) -> Path | None:
+    """Where the hub's cache has the file, if it has it."""
     from huggingface_hub.constants import HF_HUB_CACHE  # the rest of that package is slow to import
 
-    if not os.path.isdir(os.path.join(HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")):
-        return None
-
-    from huggingface_hub import try_to_load_from_cache
-
+    repository = Path(HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
     try:
-        path = try_to_load_from_cache(hub_id, CONFIG)
-    except ValueError:  # a name that the hub does not allow
+        return repository / "snapshots" / (repository / "refs" / "main").read_text("ascii").strip() / CONFIG
+    except (OSError, ValueError):
         return None
-    return Path(path) if isinstance(path, str) else None
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def peek_architecture(name: str, model: ModelConfig) -> Architecture | None:
     """What `open_weights` would find, with no download. None if neither the weights nor their config are here yet."""
     if storage.is_url(name):
         return peek_remote(name, model)
-    path = Path(name).expanduser()
+    path = storage.local_path(name)
     if huggingface.is_hub_id(name):
         config = huggingface.cached_config(name)
     else:

@@ -82,7 +82,7 @@ def peek_start(config: Config) -> Architecture | None:
     arch = peek_architecture(model.weights, model) if model.weights else None
     if not (lora and lora.weights):
         return arch
-    is_here = not storage.is_url(lora.weights) and Path(lora.weights).expanduser().exists()
+    is_here = not storage.is_url(lora.weights) and storage.local_path(lora.weights).exists()
     if (model.weights or model.family) and not is_here:
         return arch
     path = _adapter_path(lora.weights)

@@ -32,11 +32,10 @@ def execute(operation: Callable[[], Result], as_json: bool = False) -> int:
 
 
 def _run(operation: Callable[[], Result], as_json: bool) -> int:
-
     try:
         with _display(), _stdout_to_stderr():
             result = operation()
-        print(json.dumps(finite(result)) if as_json else result, flush=True)
+        _print(json.dumps(finite(result)) if as_json else str(result))
     except UserError as error:
         return _fail(error, 2)
     except RunError as error:
@@ -50,6 +49,12 @@ def _run(operation: Callable[[], Result], as_json: bool) -> int:
         traceback.print_exc()
         return 1
     return 0 if result.passed else 1
+
+
+def _print(text: str) -> None:
+    """A terminal that lacks some character must not cost the result."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _fail(error: object, code: int) -> int:

@@ -9,9 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWr
 class Section(BaseModel):
     """A frozen block that refuses unknown keys. The docstring under a field is its entry in the reference."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     @field_validator("*", mode="wrap")
     @classmethod

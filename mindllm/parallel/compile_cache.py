@@ -7,6 +7,7 @@ step gets a folder of its own, named after all that decides its graph, and no ot
 import hashlib
 import importlib.metadata
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,7 +46,7 @@ def compile_cache(config: Config, arch: Architecture, world: World) -> Iterator[
         return
     if storage.is_url(config.ascend.compile_cache):
         raise UserError("ascend.compile_cache: MindSpore cannot keep it in a bucket; name a folder on a disk")
-    folder = Path(config.ascend.compile_cache, cache_key(config, arch, world)).expanduser().absolute()
+    folder = Path(os.path.expanduser(config.ascend.compile_cache), cache_key(config, arch, world)).absolute()
     # All ranks or none, since compiling and loading each make the communication groups in a way of their own.
     if world.sum((folder / _COMPLETE).exists()) == world.size:
         _log.info("Using the compiled step in %s", folder)

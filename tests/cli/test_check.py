@@ -1,9 +1,13 @@
 import json
+import os
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import mindllm
+from mindllm import storage
+from mindllm.checkpoint.huggingface import cached_config
 from mindllm.cli import main
 from tests.fuzzing import capped
 
@@ -84,6 +88,19 @@ def test_an_absurd_size_is_refused_at_once(run, command, override):
     with capped():
         err = run("model: {family: gpt_moe, layers: 2, hidden: 8, heads: 2}", command, override, code=2).err
     assert f"override `{override}`: {override.partition('=')[0]}" in err
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_escape(cli, tiny_recipe):
+    done = cli("check", "--config", tiny_recipe, "data.eval=语.txt", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert r"\u8bed.txt does not exist yet" in done.stdout
+
+
+def test_a_model_in_the_hubs_cache_is_found_where_the_hub_finds_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for name, text in (("refs/main", "abc"), ("snapshots/abc/config.json", "{}")):
+        storage.write_text(tmp_path / "models--some--model" / name, text)
+    assert str(cached_config("some/model")) == huggingface_hub.try_to_load_from_cache("some/model", "config.json")
+    assert cached_config("other/model") is None
 
 
 def test_overrides_keep_their_order_around_flags(run):
