@@ -9,6 +9,7 @@ from mindllm.api.writing import write_new
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.loading import chosen_values, dump_values
+from mindllm.config.values import MAX_CARDS
 from mindllm.errors import UserError
 from mindllm.families.tensors import parameter_count
 from mindllm.job import ConfigSource, Job
@@ -18,7 +19,7 @@ from mindllm.planning.estimate import GIB, HEADROOM, pool_bytes
 from mindllm.planning.kernels import choose_kernels
 from mindllm.planning.layout import is_partitionable
 from mindllm.planning.room import other_remedies
-from mindllm.planning.search import MAX_CARDS, Planner, with_layout
+from mindllm.planning.search import Planner, with_layout
 from mindllm.result import Result
 
 _SHOWN = 10
@@ -40,9 +41,7 @@ def plan(
     given = job.config
     with nullcontext() if chip else job.origins.placing("chip"):
         card = find_chip(chip or given.chip)
-    cards = given.parallel.cards if cards is None else cards
-    if not (0 < cards <= MAX_CARDS and is_partitionable(cards)):
-        raise UserError(f"--cards: choose 1, 2, 4 or a multiple of 8 up to {MAX_CARDS:,}, not {cards:,}.")
+    cards = _card_count(job, cards)
     device = "auto" if given.device == "cpu" else given.device
     settings = given.model_copy(update={"chip": card.name, "device": device})
     arch = replace(job, config=with_layout(settings, ParallelConfig(), None)).architecture()
@@ -77,6 +76,14 @@ def plan(
         out=None if out is None else str(out),
         notes=notes,
     )
+
+
+def _card_count(job: Job, given: int | None) -> int:
+    cards = job.config.parallel.cards if given is None else given
+    if 0 < cards <= MAX_CARDS and is_partitionable(cards):
+        return cards
+    cause = f"choose 1, 2, 4 or a multiple of 8 cards, up to {MAX_CARDS:,}, not {cards:,}."
+    raise UserError(job.origins.describe("parallel", cause) if given is None else f"--cards: {cause}")
 
 
 def _why_none(job: Job, planner: Planner, cards: int) -> str:

@@ -11,7 +11,7 @@ from mindllm.api.inference import evaluate, predict
 from mindllm.api.training import train
 from mindllm.checkpoint import history
 from mindllm.compat.flags import Flag, override
-from mindllm.compat.loading import Translation, is_legacy, translate
+from mindllm.compat.loading import is_legacy, translate
 from mindllm.config import Config
 from mindllm.errors import UserError
 from mindllm.result import Result
@@ -45,7 +45,7 @@ def run_script(
         return export(config, overrides, to="mindir", out=os.path.join(translation.config.output_dir, name))
     result = evaluate(config, overrides)
     if mode == "test" and recipe and recipe["result_path"] and os.environ.get("RANK_ID", "0") == "0":
-        _append_accuracies(recipe["result_path"], translation, result)
+        _append_accuracies(recipe["result_path"], translation.config, result)
     return result
 
 
@@ -77,9 +77,14 @@ def _lines(path: str) -> list[str]:
         raise UserError(f"--predict_data: cannot read {path} as UTF-8 text: {error}.") from None
 
 
-def _append_accuracies(name: str, translation: Translation, result: Result) -> None:
-    *dev, test = (result["sources"][source.path].get("accuracy", "-") for source in translation.config.data.eval)
-    path = storage.fetch(name)
-    earlier = path.read_text("utf-8", "replace") if path.is_file() else "checkpoint dev_accuracy test_accuracy\n"
-    storage.write_text(path, f"{earlier}{result['weights']} {dev[0] if dev else '-'} {test}\n")
+def _append_accuracies(name: str, config: Config, result: Result) -> None:
+    """The last held-out source is the test set, and one before it the dev set."""
+    accuracies = [result["sources"][source.path].get("accuracy", "-") for source in config.data.eval]
+    dev, test = ["-", "-", *accuracies][-2:]
+    path, line = storage.fetch(name), f"{result['weights']} {dev} {test}"
+    try:
+        earlier = path.read_text("utf-8", "replace") if path.exists() else "checkpoint dev_accuracy test_accuracy\n"
+        storage.write_text(path, f"{earlier}{line}\n")
+    except OSError as error:
+        raise UserError(f"--result_path: cannot add `{line}` to {name}: {error.strerror}. Name another file.") from None
     storage.push(path)

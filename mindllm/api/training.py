@@ -39,7 +39,8 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         )
         state = run.finish(model.architecture, model.weights, saver)
     folder = storage.address(checkpoint.history.step_folder(settings.output_dir, state.step))
-    summary = f"Trained to step {state.step}. The checkpoint is {folder}"
+    is_idle = resumed and resumed.step == state.step
+    summary = f"{'The run ended at' if is_idle else 'Trained to'} step {state.step}. The checkpoint is {folder}"
     best = {}
     if kept := checkpoint.history.complete_folders(settings.output_dir).get(state.best_step or 0):
         best = {"best_checkpoint": storage.address(kept), "best_accuracy": state.best_accuracy}

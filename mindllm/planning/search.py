@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
+from mindllm.config.values import MAX_CARDS
 from mindllm.families.architecture import Architecture
 from mindllm.families.axes import stage_layers
 from mindllm.planning.chips import Chip
@@ -14,7 +15,6 @@ from mindllm.planning.estimate import HEADROOM, Estimator, Memory, Stage, pool_b
 from mindllm.planning.layout import check_split, divisors, is_partitionable
 from mindllm.planning.timing import Seconds, step_seconds
 
-MAX_CARDS = 65_536
 _MAX_MICRO_BATCH = 2048  # flash attention's limit
 _MAX_COMPILED_MICRO_BATCHES = 8  # with sharded accumulators, the decoder is compiled once for each
 

@@ -5,28 +5,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field
 
 from mindllm import storage
-from mindllm.errors import UserError
+from mindllm.families.registry import LIMITS
 from mindllm.report.charts import BarChart, bar_chart
-from mindllm.report.runs import first_fault
+from mindllm.storage.parsing import Fields, blaming
 
-LAYOUTS_SHOWN = 10
+_LAYOUTS_SHOWN = 10
 _GIB = 2**30
 _NOT_KINDS = ("peak", "limit", "total")
 
-Amount = Annotated[float, Field(ge=0, lt=1e30, strict=True, allow_inf_nan=False)]
-Amounts = dict[str, Amount]
+Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
+Amounts = Annotated[dict[str, Amount], Field(max_length=32)]
 
 
-class _Collective(BaseModel):
-    operator: str
+class _Collective(Fields):
     group: str
     bytes: Amount
 
 
-class _Stage(BaseModel):
+class _Stage(Fields):
     memory_bytes: Amounts
     seconds: Amounts
 
@@ -37,12 +36,12 @@ class _Rank(_Stage):
     collectives: list[_Collective]
 
 
-class _Compiled(BaseModel):
-    ranks: list[_Rank] = Field(min_length=1)
-    notes: list[str] = []
+class _Compiled(Fields):
+    ranks: list[_Rank] = Field(min_length=1, max_length=LIMITS["layers"])
+    notes: list[str] = Field(default_factory=list)
 
 
-class _Parallel(BaseModel):
+class _Parallel(Fields):
     dp: int
     mp: int
     pp: int
@@ -56,7 +55,7 @@ class _Parallel(BaseModel):
 class _Layout(_Stage):
     parallel: _Parallel
     micro_batch: int
-    stages: list[_Stage] = Field(min_length=1)
+    stages: list[_Stage] = Field(min_length=1, max_length=LIMITS["layers"])
 
     @property
     def label(self) -> str:
@@ -73,10 +72,10 @@ class _Layout(_Stage):
         return ", ".join([mesh or "one card", *(option for option, is_on in options.items() if is_on)])
 
 
-class _Plan(BaseModel):
+class _Plan(Fields):
     layouts: list[_Layout] = Field(min_length=1)
     configured: _Layout | None = None
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
 
 
 class Costs(NamedTuple):
@@ -87,21 +86,17 @@ class Costs(NamedTuple):
 
 def read_costs(name: str, path: Path) -> Costs:
     value = storage.read_json(path)
-    try:
-        if "layouts" in value:
-            plan = _Plan.model_validate(value)
-            shown = f"the best {min(len(plan.layouts), LAYOUTS_SHOWN)} of {len(plan.layouts)} layouts"
-            return Costs(f"{name}: {shown}", list(_planned(plan)), plan.notes)
-        compiled = _Compiled.model_validate(value)
-        return Costs(f"{name}: one compiled step", list(_compiled(compiled.ranks)), compiled.notes)
-    except ValidationError as error:
-        remedy = "Give what `mindllm compile --json` or `mindllm plan --json` printed."
-        raise UserError(f"{name}: {first_fault(error)}. {remedy}") from None
+    with blaming(storage.address(path), "Give what `mindllm compile --json` or `mindllm plan --json` printed."):
+        costs = _Plan.model_validate(value) if "layouts" in value else _Compiled.model_validate(value)
+    if isinstance(costs, _Compiled):
+        return Costs(f"{name}: one compiled step", list(_compiled(costs.ranks)), costs.notes)
+    shown = f"the best {min(len(costs.layouts), _LAYOUTS_SHOWN)} of {len(costs.layouts)} layouts"
+    return Costs(f"{name}: {shown}", list(_planned(costs)), costs.notes)
 
 
 def _planned(plan: _Plan) -> Iterator[BarChart]:
     limit = plan.layouts[0].memory_bytes.get("limit")
-    layouts = [(layout.label, layout) for layout in plan.layouts[:LAYOUTS_SHOWN]]
+    layouts = [(layout.label, layout) for layout in plan.layouts[:_LAYOUTS_SHOWN]]
     if plan.configured:
         layouts.append((f"As configured: {plan.configured.label}", plan.configured))
     yield from _memory_and_time("by layout", layouts, limit)

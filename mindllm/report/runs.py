@@ -1,7 +1,6 @@
 """Reading a run's folder, even while it trains."""
 
 import logging
-import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,13 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, Field
 
 from mindllm import storage
 from mindllm.config.document import Key, dotted, read_file
 from mindllm.data.records import BadRecord, read_records
 from mindllm.errors import UserError
 from mindllm.report.scalars import scalars
+from mindllm.storage.parsing import Fields, blaming
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +27,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 Figure = Annotated[float, AfterValidator(lambda value: value if abs(value) <= _LARGEST else None)] | None
 
 
-class _Line(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class _Line(Fields):
     step: int = Field(ge=0, le=2**53)
     loss: Figure
     lr: Figure = None
@@ -40,12 +38,12 @@ class _Line(BaseModel):
     tokens: Figure = None
     tokens_per_second: Figure = None
     eval_loss: Figure = None
-    eval_losses: dict[str, Figure] = {}
+    eval_losses: dict[str, Figure] = Field(default_factory=dict)
     eval_accuracy: Figure = None
-    mtp_losses: list[Figure] = []
+    mtp_losses: list[Figure] = Field(default_factory=list)
     balance_loss: Figure = None
     dropped_share: Figure = None
-    expert_load: list[list[Figure]] = []
+    expert_load: list[list[Figure]] = Field(default_factory=list)
 
 
 class Curve(NamedTuple):
@@ -77,7 +75,8 @@ def read_run(name: str, metrics: Path) -> Run:
         for curve, value in scalars(vars(line)).items():
             points[curve].extend((line.step, value))
         if len(points) > MAX_CURVES:
-            raise UserError(f"{storage.address(metrics)} holds more than the limit of {MAX_CURVES} curves.")
+            cause = f"step {line.step} passes the limit of {MAX_CURVES} curves"
+            raise UserError(f"{storage.address(metrics)}: {cause}. See this run in TensorBoard.")
     if not points:
         raise UserError(f"{storage.address(metrics)} holds no step yet. Let the run take one first.")
     curves = {curve: Curve(*np.reshape(pairs, (-1, 2)).T) for curve, pairs in points.items()}
@@ -87,24 +86,19 @@ def read_run(name: str, metrics: Path) -> Run:
     return Run(name, curves, dict(_settings(read_file(config).values, ())) if config.is_file() else {})
 
 
-def first_fault(error: ValidationError) -> str:
-    fault = error.errors()[0]
-    return f"{dotted(fault['loc']) or 'the value'}: {fault['msg']}"
-
-
 def _lines(path: Path) -> Iterator[_Line]:
-    last, torn = -math.inf, None
+    last, torn = -1, None
     for count, record in enumerate(read_records(path, "auto", "utf-8"), 1):
         place = record.place(path)
-        if torn or count > MAX_STEPS:
-            raise UserError(f"{torn}. Mend or delete that line." if torn else f"{path} has over {MAX_STEPS:,} steps.")
+        if torn:
+            raise UserError(f"{torn}. Mend or delete that line.")
+        if count > MAX_STEPS:
+            raise UserError(f"{place}: a page draws at most {MAX_STEPS:,} steps. Give a file with fewer of the lines.")
         if isinstance(record.value, BadRecord):
             torn = f"{place}: {record.value}"
             continue
-        try:
+        with blaming(place, "Is this the metrics.jsonl of `mindllm train`?"):
             line = _Line.model_validate(record.value)
-        except ValidationError as error:
-            raise UserError(f"{place}: {first_fault(error)}. Is this the metrics.jsonl of `mindllm train`?") from None
         if line.step <= last:
             raise UserError(f"{place}: step {line.step} comes after step {last}. Give each run a file of its own.")
         last = line.step

@@ -2,11 +2,13 @@
 
 import random
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-from mindllm import UserError
+import mindllm
+from mindllm import Config, UserError
 from mindllm.api import scripts as operations
 from mindllm.cli import launcher, scripts
 from mindllm.compat.mindformers_keys import MINDFORMERS
@@ -39,7 +41,7 @@ def test_files(name, cases):
         check_and_plan(name)
     mutate = yaml_mutator([key for key, rule in table.items() if not rule.is_ignored])
     contents = mutants([text.encode() for text in texts], cases, mutate)
-    assert fuzz(lambda: check_and_plan(name), Path(name).absolute(), contents, f"{name}|No layout")["accepted"]
+    assert fuzz(lambda: check_and_plan(name), Path(name).absolute(), contents, f"{name}|a.json|No layout")["accepted"]
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,7 @@ def test_files(name, cases):
         ("parallel_config.pipeline_stage=1000000000", "at most 65,536"),
         (f"{M}ffn_dim_multiplier=1e308", "at most 1e+30"),
         (f"load_checkpoint={'x' * 300}/checkpoint", "each name in it 255"),
+        ("parallel_config.data_parallel=65536", "parallel: choose 1, 2, 4 or a multiple of 8 cards"),
         ("model=[{type: layers}]", "expected a block"),
         (f"context={{{', '.join(f'key{number}' for number in range(3000))}}}", "over 20 mistakes"),
     ],
@@ -57,13 +60,22 @@ def test_files(name, cases):
 def test_an_absurd_value_is_refused_at_once(override, cause):
     Path("old.yaml").write_text(TUNED)
     with capped(), pytest.raises(UserError, match=re.escape(cause)):
-        check_and_plan("old.yaml", [f"{M}offset=1", override])
+        check_and_plan("old.yaml", [f"{M}offset=0", override])
 
 
 def test_a_key_with_no_value_is_not_taken_as_unset(capsys):
     with pytest.raises(SystemExit):
         scripts.parse("run_mindformer.py", ["--config", "old.yaml", "--optimizer.eps"])
     assert "--optimizer.eps needs a value" in capsys.readouterr().err
+
+
+def test_accuracies_that_cannot_be_saved_are_shown():
+    with pytest.raises(UserError, match=r"cannot add `w - -` to \.: Is a directory"):
+        operations._append_accuracies(".", Config(), {"weights": "w"})
+
+
+def test_weights_in_the_home_of_an_unknown_user_are_only_absent():
+    assert "not on this machine" in str(mindllm.check("old.yaml", ["load_checkpoint=~nobody-here/a"]))
 
 
 def test_the_launcher_refuses_more_workers_than_any_cluster_has(monkeypatch):
@@ -91,8 +103,12 @@ def test_the_flags_of_the_scripts(monkeypatch, capsys, cases):
         except SystemExit:
             raise UserError(capsys.readouterr().err) from None
 
+    def dry_run(config, overrides, **options):
+        check_and_plan(config, overrides)
+        return {"weights": "w", "sources": defaultdict(dict)}
+
     for name in ("train", "evaluate", "predict", "export"):
-        monkeypatch.setattr(operations, name, lambda config, overrides, **_: check_and_plan(config, overrides))
+        monkeypatch.setattr(operations, name, dry_run)
     Path("old.yaml").write_text(CLUSTER)
     rng = random.Random(0)
     assert fuzz(run, None, (command_line(rng) for _ in range(cases)), r"\.yaml|override|--\w+|No layout")["accepted"]

@@ -107,6 +107,12 @@ def test_runs_are_named_by_what_tells_them_apart_and_an_earlier_report_is_replac
     assert "<title>&lt;a&gt;/output, b/output</title>" in (tmp_path / "report.html").read_text()
 
 
+def test_a_renamed_file_of_metrics_keeps_its_name(tmp_path):
+    (tmp_path / "old_metrics.jsonl").write_text(json.dumps(line(1)))
+    write_report(["old_metrics.jsonl"])
+    assert "<title>old_metrics.jsonl</title>" in (tmp_path / "report.html").read_text()
+
+
 def test_another_file_is_never_overwritten(tmp_path):
     run = write_run(tmp_path / "run", [line(1)])
     for out, cause in (("run/metrics.jsonl", "no earlier report"), ("run", "Cannot write run")):
@@ -140,14 +146,15 @@ def test_a_run_in_a_bucket_is_drawn_into_the_bucket(moxing, tmp_path):
     ("name", "content", "message"),
     [
         ("metrics.jsonl", "", "holds no step yet"),
-        ("metrics.jsonl", '{"text": "a"}\n', "line 1: step: Field required"),
-        ("metrics.jsonl", '{"step": 1, "loss": "low"}\n', "line 1: loss: Input should be a valid number"),
+        ("metrics.jsonl", '{"text": "a"}\n', "line 1: it lacks the key 'step'"),
+        ("metrics.jsonl", '{"step": 1, "loss": "low"}\n', "line 1: loss is 'low' (should be a valid number)"),
         ("metrics.jsonl", '{"step": 1\n{"step": 2, "loss": 1}\n', "line 1: not valid JSON"),
         ("metrics.jsonl", '{"step": 2, "loss": 1}\n' * 2, "line 2: step 2 comes after step 2"),
         ("metrics.jsonl", json.dumps(line(1, mtp_losses=[1] * 300)), "limit of 256 curves"),
         ("costs.json", "Stage 0", "not valid JSON"),
-        ("costs.json", '{"passed": true, "ranks": 4}', "ranks: Input should be a valid list"),
-        ("costs.json", '{"layouts": [{}]}', "layouts[0].memory_bytes: Field required"),
+        ("costs.json", '{"passed": true, "ranks": 4}', "ranks is 4 (should be a valid list)"),
+        ("costs.json", '{"layouts": [{}]}', "it lacks the key 'layouts.0.memory_bytes'"),
+        ("costs.json", json.dumps({"ranks": [{"memory_bytes": dict.fromkeys(map(str, range(99)), 1)}]}), "at most 32"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, name, content, message):
