@@ -17,6 +17,13 @@ from mindllm.families.tensors import WEIGHTS
 ROOT = Path(__file__).parents[2]
 
 
+def assert_same_weights(folder, other):
+    ours, theirs = latest_checkpoint(folder), latest_checkpoint(other)
+    for name, array in theirs.tensors.items():
+        whole = tuple(slice(0, length) for length in array.shape)
+        np.testing.assert_allclose(ours.read(WEIGHTS, name, whole), theirs.read(WEIGHTS, name, whole), atol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def assert_matches_one_process(cli, tiny_recipe, read_metrics, tmp_path_factory):
     alone = tmp_path_factory.mktemp("alone")
@@ -26,10 +33,7 @@ def assert_matches_one_process(cli, tiny_recipe, read_metrics, tmp_path_factory)
         for ours, theirs in zip(read_metrics(folder), read_metrics(alone), strict=True):
             del ours["tokens_per_second"], theirs["tokens_per_second"]
             assert ours == pytest.approx(theirs, rel=1e-5)
-        ours, theirs = latest_checkpoint(folder), latest_checkpoint(alone)
-        for name, array in theirs.tensors.items():
-            whole = tuple(slice(0, length) for length in array.shape)
-            np.testing.assert_allclose(ours.read(WEIGHTS, name, whole), theirs.read(WEIGHTS, name, whole), atol=1e-5)
+        assert_same_weights(folder, alone)
 
     return check
 
@@ -98,3 +102,46 @@ def test_a_killed_worker_ends_the_job(settings, tmp_path, free_port):
     assert launcher.returncode == 128 + signal.SIGKILL
     assert "rank 1 ended first, with signal 9" in errors
     assert len(children) == 3 and not any(child.is_running() for child in children)
+
+
+CALLBACK = """
+import os
+from mindllm import Callback
+
+class Diary(Callback):
+    def on_start(self, config, step):
+        self.file = open(f"{config.output_dir}/diary_{os.environ.get('RANK_ID')}", "a")
+        print("start", step, file=self.file)
+
+    def on_step(self, metrics):
+        print(metrics["step"], metrics["loss"], file=self.file)
+
+    def on_end(self):
+        print("end", file=self.file, flush=True)
+"""
+
+
+@pytest.mark.prove
+def test_two_workers_train_and_resume_an_adapter_while_rank_0_runs_a_callback(
+    cli, tiny_recipe, read_metrics, tmp_path, monkeypatch, free_port
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    Path("diary.py").write_text(CALLBACK)
+    Path("diary-1.dist-info").mkdir()
+    Path("diary-1.dist-info/METADATA").write_text("Name: diary\nVersion: 1\n")
+    Path("diary-1.dist-info/entry_points.txt").write_text("[mindllm.callbacks]\ndiary = diary:Diary\n")
+    cli("train", "--config", tiny_recipe, "output_dir=base", "train.steps=1")
+    adapter = ["--config", tiny_recipe, "model.weights=base", "lora.rank=2", "train.callbacks=[diary]"]
+    cli("train", *adapter, "output_dir=alone")
+    for steps in (3, 6):
+        cli("launch", *adapter, "output_dir=two", "parallel.dp=2", f"train.steps={steps}", f"--master-port={free_port}")
+
+    ours, theirs = ([line["loss"] for line in read_metrics(name)] for name in ("two", "alone"))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert_same_weights("two", "alone")
+    assert all("lora" in name for name in latest_checkpoint("two").tensors)
+    (diary,) = Path("two").glob("diary_*")
+    steps = [f"{step} {loss}" for step, loss in enumerate(ours, 1)]
+    assert diary.name == "diary_0"
+    assert diary.read_text().splitlines() == ["start 0", *steps[:3], "end", "start 3", *steps[3:], "end"]
