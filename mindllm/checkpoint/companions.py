@@ -28,7 +28,7 @@ def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes
     source = source_files(folder, tokenizer)
     if not (tokenizer and tokenizer.files):
         return source
-    own = dict(tokenizer.files)
-    if own[tokenizer.model_file] in source.values():
-        del own[tokenizer.model_file]
-    return source | own
+    vocabulary, own = tokenizer.files[tokenizer.model_file], tokenizer.exported_files()
+    if vocabulary in source.values():
+        own = {name: content for name, content in own.items() if content != vocabulary}
+    return {**source, **own}

@@ -60,7 +60,7 @@ def export_adapter(weights: Weights, tokenizer: Tokenizer | None, out: Path) -> 
         raise UserError(f"{weights.folder} holds no adapter. Train with a `lora` block, or use --to hf.")
     fp32_bytes = 4 * sum(spec.size for spec in saved_tensors(arch).values())
     with filling(out, 3 * fp32_bytes):  # at worst, fusing triples an adapter
-        storage.write_files(out, tokenizer.files if tokenizer else {})
+        storage.write_files(out, tokenizer.exported_files() if tokenizer else {})
         peft.write_adapter(weights, arch.lora, weights.base, out)
         lora, copy = peft.read_adapter(out, arch)
         for linear in linears:

@@ -110,6 +110,10 @@ class Tokenizer(ABC):
             return next((name for name in _USUAL_NAMES.get(role, ()) if name in self.special_ids), None)
         return token["content"] if isinstance(token, dict) else token
 
+    def exported_files(self) -> Mapping[str, bytes]:
+        """As transformers looks for them."""
+        return self.files
+
     def save(self, folder: Path) -> None:
         storage.write_files(folder, self.files)
 

@@ -1,6 +1,7 @@
 """SentencePiece models, plain and under CPM's word segmentation."""
 
 import functools
+import json
 import logging
 import re
 import warnings
@@ -8,11 +9,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from mindllm import host
 from mindllm.tokenizers.base import Tokenizer, check_ids
+
+host.suit_protobuf_to_mindspore()
+from google.protobuf.message import DecodeError  # noqa: E402
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # noqa: E402
 
 _Piece = ModelProto.SentencePiece
 # Some models store their markers as ordinary pieces, which text could then spell.
@@ -74,6 +78,12 @@ class CpmTokenizer(SentencePieceTokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return super().decode(ids).translate(self._REVEAL)
+
+    def exported_files(self) -> Mapping[str, bytes]:
+        """Else transformers takes the model for GPT-2's, and gives other ids without a word."""
+        files = {"spiece.model" if name == self.model_file else name: content for name, content in self.files.items()}
+        settings = {"tokenizer_class": "CpmTokenizer"} | self.settings
+        return files | {"tokenizer_config.json": json.dumps(settings, ensure_ascii=False).encode()}
 
     def _spell(self, text: str) -> str:
         return " ".join(word.translate(self._HIDE) for word in _segmenter().cut(text))

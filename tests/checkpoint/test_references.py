@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import mindllm
 from mindllm import parallel
 from mindllm.checkpoint import open_weights
 from mindllm.checkpoint.tables import naming_for
@@ -22,8 +23,10 @@ from mindllm.model.feed import decoder_inputs, working_weights
 from mindllm.model.parameters import assign
 from mindllm.tokenizers import load_tokenizer
 from mindllm.training.engine import Controls, Engine
-from tests.checkpoint.toys import MODELS, REFERENCES, model_block, open_toy
+from tests.checkpoint.toys import MODELS, REFERENCES, assert_identical, contents, model_block, open_toy
+from tests.tokenizers.test_tokenizers import write_pieces
 
+CPM_WORDS = "我们 喜欢 ▂ 北京 ▃"
 TEXT = "The quick brown fox doesn't jump over 12 lazy dogs.\n    def naïve(x): return x"
 
 
@@ -81,6 +84,48 @@ def test_logits_loss_and_gradients(name):
     for key, stored in naming_for(arch, "hf").stored_tensors(arch).items():
         gradient = stored.join([gradients[part.name] for part in stored.parts])
         np.testing.assert_allclose(gradient, expected[f"gradient/{key}"], rtol=0, atol=1e-4, err_msg=key)
+
+
+@pytest.fixture(scope="module")
+def trained_cpm(tmp_path_factory):
+    """A toy CPM with a vocabulary of CPM's kind, after two steps, and its export in each format."""
+    folder = tmp_path_factory.mktemp("cpm")
+    (folder / "a.txt").write_text("我们喜欢 北京\n" * 9, encoding="utf-8")
+    vocabulary = write_pieces(
+        folder / "vocab.model", [CPM_WORDS] * 9, user_defined_symbols=["<eod>", "<pad>", "<sep>", "<cls>"]
+    )
+    config = Config(
+        output_dir=str(folder / "run"),
+        device="cpu",
+        model={"family": "cpm", "layers": 1, "hidden": 8, "heads": 2, "positions": 16},
+        tokenizer={"path": str(vocabulary)},
+        data={"train": str(folder / "a.txt"), "seq_length": 16},
+        train={"steps": 2, "global_batch": 2, "mode": "pynative"},
+    )
+    weights = open_weights(mindllm.train(config)["checkpoint"], ModelConfig())
+    for to in ("hf", "mindformers"):
+        mindllm.export(config, to=to, out=folder / to)
+    return weights, folder
+
+
+@pytest.mark.parametrize("to", ["hf", "mindformers"])
+def test_a_trained_cpm_comes_back_from_its_export(trained_cpm, to):
+    weights, folder = trained_cpm
+    copy, tokenizer = open_weights(str(folder / to), ModelConfig()), load_tokenizer(folder / to)
+    assert copy.architecture == weights.architecture
+    assert_identical(contents(copy), contents(weights))
+    assert tokenizer.fingerprint == load_tokenizer(folder / "vocab.model", "cpm").fingerprint
+
+
+@pytest.mark.ci
+def test_transformers_loads_a_trained_cpm(torch_python, trained_cpm):
+    """Its CpmTokenizer leaves the cutting into words to its caller."""
+    weights, folder = trained_cpm
+    script = REFERENCES / "transformers_logits.py"
+    subprocess.run([torch_python, script, folder / "hf", CPM_WORDS, folder / "expected.npz"], check=True)
+    expected, ids = np.load(folder / "expected.npz"), load_tokenizer(folder / "hf").encode("我们喜欢 北京\n")
+    assert expected["input_ids"][0, :-2].tolist() == ids  # It appends <sep> and <cls>.
+    np.testing.assert_allclose(logits_of(weights, np.array([ids])), expected["logits"][:, :-2], rtol=0, atol=1e-4)
 
 
 @pytest.mark.ci
