@@ -62,7 +62,9 @@ def compiled_graph(cell: nn.Cell) -> Any:
     from mindspore.train.mind_ir_pb2 import ModelProto
 
     executor = _graph_api._cell_graph_executor
-    data = executor._get_func_graph_proto(cell, cell.compile_phase, "mind_ir", incremental=True)
+    # MindSpore 2.7 does not keep the name that it compiled under.
+    phase = getattr(cell, "compile_phase", None) or f"{cell.phase}.{cell.create_time}.{id(cell)}.{cell.arguments_key}"
+    data = executor._get_func_graph_proto(cell, phase, "mind_ir", incremental=True)
     return ModelProto.FromString(data)
 
 
