@@ -5,7 +5,6 @@ import errno
 import fcntl
 import multiprocessing
 import os
-import signal
 import sys
 from types import SimpleNamespace
 
@@ -27,7 +26,18 @@ ABSENT_NAMES = {
             "O_NONBLOCK",
         ),
     },
-    "signal": {"SIGALRM", "SIGCHLD", "SIGHUP", "SIGKILL", "SIGPIPE", "SIGUSR1", "SIGUSR2", "alarm", "setitimer"},
+    "signal": {
+        "SIGALRM",
+        "SIGCHLD",
+        "SIGHUP",
+        "SIGKILL",
+        "SIGPIPE",
+        "SIGPROF",
+        "SIGUSR1",
+        "SIGUSR2",
+        "alarm",
+        "setitimer",
+    },
     "ctypes": {"CDLL"},
 }
 
@@ -69,9 +79,8 @@ def windows_import(name, globals=None, *arguments, real=builtins.__import__, **o
         os: {"fsync": fsync},
         sys: {"platform": "win32"},
         multiprocessing: {"get_context": get_context},
-        signal: {},
     }
-    return Disguised(module, **changes[module]) if module in changes else module
+    return Disguised(module, **changes.get(module, {})) if module in changes or name in ABSENT_NAMES else module
 
 
 if __name__ == "sitecustomize":

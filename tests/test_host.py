@@ -12,7 +12,13 @@ from mindllm import UserError, host
 from tests import other_system
 
 ROOT = Path(__file__).parents[1]
-BEHIND_A_CHECK = {"host.py", "launch/supervisor.py", "launch/worker.py", "rehearsal/placeholders.py"}
+BEHIND_A_CHECK = {
+    "host.py",
+    "launch/supervisor.py",
+    "launch/worker.py",
+    "rehearsal/placeholders.py",
+    "data/template_process.py",
+}
 
 
 @pytest.fixture
@@ -56,11 +62,21 @@ def test_the_other_commands_run_on_what_windows_offers(on_windows):
     on_windows("predict", "train.mode=pynative", "--prompt", "A", "--max-new-tokens", "2")
 
 
-@pytest.mark.parametrize("found", ["2.7.0", "2.7.1.post1", "2.11.0rc1", None])
-def test_a_supported_or_unknown_mindspore_is_let_through_but_cannot_rehearse(monkeypatch, found):
+@pytest.mark.parametrize("found", ["2.11.0", "3.0.0rc1", None])
+def test_a_newer_or_unknown_mindspore_is_let_through_but_cannot_rehearse(monkeypatch, found):
     monkeypatch.setattr(host, "installed", lambda _: found)
     host.require_mindspore()
     assert f"this environment has {found or 'none'}" in host.why_no_rehearsal()
+
+
+@pytest.mark.parametrize(("found", "chosen"), [("2.9.0", "python"), ("2.10.0", "upb")])
+def test_a_tokenizer_that_loads_first_leaves_protobuf_as_mindspore_needs_it(cli, found, chosen):
+    script = (
+        f"from mindllm import host; host.installed = lambda _: {found!r}; import mindllm.tokenizers.pieces\n"
+        "from google.protobuf.internal import api_implementation; print(api_implementation.Type())"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PROTOCOL_BUFFERS")}
+    assert cli(program=["-c", script], env=environment).stdout == f"{chosen}\n"
 
 
 def test_an_old_mindspore_is_refused_before_anything_is_written(monkeypatch, tiny_recipe, tmp_path):

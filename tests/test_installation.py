@@ -154,6 +154,8 @@ def test_an_older_mindspore_stays_and_computes_the_same(
     environment.mindllm("launch", *job, "ascend.compile_cache=compiled", f"--master-port={free_port}")
     losses = [line["loss"] for line in read_metrics(environment.folder / "two")]
     assert losses == pytest.approx(expected["resumed"][:6], rel=1e-5)
-    assert f"need MindSpore ==2.10.*, and this environment has {mindspore}" in environment.mindllm(
-        "rehearse", *job, code=2
-    )
+    environment.mindllm("predict", *job, "--prompt", "A", "--max-new-tokens=1")  # The tokenizer loads before MindSpore.
+
+    layout = "parallel={dp: 2, mp: 2, pp: 2, shard_optimizer: true, sequence: true}"
+    rehearsal = ["--config", tiny_recipe, "device=auto", "model.layers=2", "train.precision=bf16", layout]
+    assert "Rehearsal passed on dp 2 x mp 2 x pp 2" in environment.mindllm("rehearse", *rehearsal)

@@ -94,6 +94,20 @@ def test_the_trials_for_cards_switch_on_one_kernel_at_a_time(tmp_path, monkeypat
     assert [finding.subject for finding in examination.memory()] == ["memory of stage 0, at full size"]
 
 
+def test_where_nothing_can_be_compiled_the_memory_is_only_measured(rank, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices.host, "installed", lambda _: "2.11.0")
+    monkeypatch.setattr(devices, "run_trial", lambda *_, **__: [rank])
+    (finding,) = devices.Examination(CONFIG, ARCH, cards=1, folder=tmp_path).memory()
+    assert (finding.verdict, finding.figures) == ("note", {"measured_bytes": rank.peak_bytes})
+
+
+def test_an_output_dir_that_cannot_be_written_is_named(cli, tiny_recipe):
+    assert (
+        "Choose another output_dir"
+        in cli("doctor", "--config", tiny_recipe, f"output_dir={tiny_recipe}", code=2).stderr
+    )
+
+
 def test_a_failure_is_exit_code_1_and_no_trial_runs(cli, tiny_recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
     done = cli("doctor", "--config", tiny_recipe, "device=ascend", f"output_dir={tmp_path}", code=1)

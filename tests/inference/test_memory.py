@@ -46,5 +46,5 @@ def test_what_is_held_does_not_grow_with_the_rows(tiny_recipe, tmp_path, monkeyp
     mindllm.evaluate(tiny_recipe, [f"output_dir={tmp_path}", data])
     (early_bytes, early_tensors), (late_bytes, late_tensors) = held
     assert late_tensors == early_tensors
-    # Over those 2,000 rows, keeping no more than each one's token ids would take this much.
-    assert late_bytes - early_bytes < (ROWS - 400) * SEQ_LENGTH * 4
+    # Over those 2,000 rows, keeping no more than each one's token ids would take twice this.
+    assert late_bytes - early_bytes < (ROWS - 400) * SEQ_LENGTH * 2
