@@ -12,7 +12,7 @@ from mindllm import storage
 from mindllm.config.lora import LoraConfig
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError, brief
-from mindllm.families import family_names, find_family
+from mindllm.families import FAMILIES, family_names, find_family
 from mindllm.families.architecture import Architecture
 from mindllm.families.family import Family, HfConfig
 from mindllm.families.registry import check_shape
@@ -66,11 +66,13 @@ def parse_architecture(fields: dict[str, Any]) -> Architecture:
     ModelConfig.model_validate(block | {"experts": arch.experts or None})
     if arch.lora:
         LoraConfig.model_validate(asdict(arch.lora))
+    if arch.family not in FAMILIES and arch.family not in family_names():
+        raise ValueError(f"there is no family {arch.family!r}; if a package adds it, install that")
     try:
-        find_family(arch.family)
         check_shape(arch)
     except UserError as error:
-        raise ValueError(str(error).partition(". ")[0].replace("model.", "")) from error  # Its remedy is for a config.
+        cause, *_remedy_for_a_config = str(error).replace("model.", "").split(". ")
+        raise ValueError(cause) from error
     return arch
 
 

@@ -53,7 +53,8 @@ def download(hub_id: str) -> Path:
     """The cached folder, with one form of the weights and none of the repository's other large files."""
     from huggingface_hub import snapshot_download
 
-    is_cached = (config := cached_config(hub_id)) is not None and holds_weights(config.parent)
+    config = cached_config(hub_id)
+    is_cached = config is not None and config.is_file() and holds_weights(config.parent)
     if not is_cached:
         logger.info("Downloading %s from the Hugging Face hub.", hub_id)
     for container in _CONTAINERS:
@@ -86,15 +87,15 @@ def cached_config(hub_id: str) -> Path | None:
 @contextmanager
 def _progress_bars(*, hidden: bool) -> Iterator[None]:
     """The client draws one even when it has nothing to fetch."""
-    from huggingface_hub import utils
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    if hides := hidden and not utils.are_progress_bars_disabled():
-        utils.disable_progress_bars()
+    if hides := hidden and not are_progress_bars_disabled():
+        disable_progress_bars()
     try:
         yield
     finally:
         if hides:
-            utils.enable_progress_bars()
+            enable_progress_bars()
 
 
 def _with_shards(container: str) -> str:

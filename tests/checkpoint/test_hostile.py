@@ -164,7 +164,7 @@ def one_tensor(offset=b"K\0", shape=b"K\1\x85"):
         (b"Nr\xff\xff\xff\x7f.", "holds no dictionary"),  # a memo of 2**31 entries
         (b"\x8e" + struct.pack("<Q", 2**40), "expected 1099511627776 bytes"),
         (b"})" + b"q\0h\0\x86" * 60 + b"Ns.", "a tuple stands where a name belongs"),  # 2**60 leaves to hash
-        (b"})" + b"\x85" * 100_000 + b"Ns.", "a tuple stands where a name belongs"),  # hashing overflows the stack
+        (b"})" + b"\x85" * 300_000 + b"Ns.", "a tuple stands where a name belongs"),  # hashing overflows the stack
         (one_tensor(shape=b"U\1aJ\xff\xff\xff\x7f\x86"), "whole numbers"),  # a shape that multiplies to text
         (one_tensor(offset=b"J\xff\xff\xff\x7f"), "outside its storage"),
         (b"\x82\1.", "holds EXT1"),
