@@ -8,8 +8,7 @@ from mindllm import storage
 from mindllm.config.data import DataConfig, Source
 from mindllm.config.schema import Config
 from mindllm.data import foreign, megatron, prepared, stored
-from mindllm.data.encoding import judging
-from mindllm.data.examples import interpret
+from mindllm.data.encoding import Chunk, examples
 from mindllm.data.files import Located, MissingSource, locate, patterns
 from mindllm.data.manifests import Written
 from mindllm.data.records import read_records
@@ -87,6 +86,4 @@ def _check_file(file: Path, source: Located, data: DataConfig) -> None:
             indexed.check_sft_rows(data.seq_length)
     else:
         with closing(read_records(file, source.format, data.encoding)) as records:
-            for record in itertools.islice(records, _RECORDS):
-                with judging(record, file, data):
-                    interpret(record.value, source.format)
+            list(examples(Chunk(0, file, source.format, itertools.islice(records, _RECORDS)), data))

@@ -65,7 +65,7 @@ def _blanks(cloze: Cloze, path: Path) -> Iterator[tuple[str, str, int, int]]:
             raise BadRecord(f"a passage has {len(blanks):,} blanks, and the limit is {MAX_BLANKS}")
         for blank in blanks:
             answer = str(answers.get(blank[0]))
-            if answer not in map(str, range(len(cloze.candidates))):
+            if not (answer.isdecimal() and len(answer) < 10 and int(answer) < len(cloze.candidates)):
                 raise BadRecord(f"{file.name} has no answer from 0 to {len(cloze.candidates) - 1} for {blank[0]}")
             before, after = passage[: blank.start()], passage[blank.end() :]
             yield _BLANK.sub("", before), _BLANK.sub("", after), int(blank[1]), int(answer)

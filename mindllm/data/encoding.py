@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,7 +17,7 @@ from mindllm.data.files import Located
 from mindllm.data.packing import pieces
 from mindllm.data.records import BadRecord, Record, read_records
 from mindllm.data.report import Report
-from mindllm.data.row import IGNORE, Origin, Sample
+from mindllm.data.row import IGNORE, Origin, Sample, Samples
 from mindllm.data.workers import map_on_cores
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer
@@ -37,7 +36,7 @@ class Chunk(NamedTuple):
     file: int
     path: Path
     format: Format
-    records: list[Record]
+    records: Iterable[Record]
 
 
 def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Callable[[int], None]) -> Iterator[Chunk]:
@@ -71,23 +70,20 @@ def _is_held_out(number: int, fraction: float) -> bool:
     return int(number * fraction + 1e-9) > int((number - 1) * fraction + 1e-9)
 
 
-@contextmanager
-def judging(record: Record, path: Path, data: DataConfig, report: Report | None = None) -> Iterator[None]:
-    """A BadRecord in this block stops everything, unless the config says to skip it."""
-    try:
-        yield
-    except BadRecord as error:
-        fault = f"{record.place(path)}: {error}"
-        if not data.skip_bad_records:
-            raise UserError(f"{fault}. Mend the record, or set data.skip_bad_records: true.") from None
-        if report:
-            report.drop("a broken record", fault)
+def _reject(error: BadRecord, place: str, data: DataConfig, report: Report | None) -> None:
+    """A broken record stops everything, unless the config says to skip it."""
+    if not data.skip_bad_records:
+        raise UserError(f"{place}: {error}. Mend the record, or set data.skip_bad_records: true.") from None
+    if report:
+        report.drop("a broken record", f"{place}: {error}")
 
 
 def examples(chunk: Chunk, data: DataConfig, report: Report | None = None) -> Iterator[tuple[Record, Example]]:
     for record in chunk.records:
-        with judging(record, chunk.path, data, report):
+        try:
             yield record, interpret(record.value, chunk.format)
+        except BadRecord as error:
+            _reject(error, record.place(chunk.path), data, report)
 
 
 class Encoder:
@@ -96,22 +92,25 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, vocab: int) -> None:
         self.tokenizer, self.data, self.vocab = tokenizer, data, vocab
 
-    def __call__(self, chunk: Chunk) -> tuple[list[Sample], Report]:
-        samples, report = [], Report()
+    def __call__(self, chunk: Chunk) -> tuple[Samples, Report]:
+        samples, report = Samples(), Report()
         found = list(examples(chunk, self.data, report))
         documents = iter(self.tokenizer.encode_many([example for _, example in found if isinstance(example, str)]))
         for record, example in found:
             origin, place = Origin(chunk.file, record.number), record.place(chunk.path)
-            with judging(record, chunk.path, self.data, report):
+            try:
                 if isinstance(example, str):
                     encoded = self._document(next(documents), origin, report, place)
                 elif isinstance(example, Cloze):
                     encoded = self._cloze(example, chunk, origin, report, place)
                 else:
                     encoded = self._conversation(example, origin, report, place)
-                if self.vocab < self.tokenizer.vocab_size:
-                    self._check_ids(encoded, place)
-                samples += encoded
+            except BadRecord as error:
+                _reject(error, place, self.data, report)
+                continue
+            if self.vocab < self.tokenizer.vocab_size:
+                self._check_ids(encoded, place)
+            samples += encoded
         return samples, report
 
     @cached_property

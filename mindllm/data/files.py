@@ -2,15 +2,18 @@
 
 import glob
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, NoReturn
+from typing import Literal, NamedTuple
 
 from mindllm import storage
 from mindllm.config.data import DataConfig, Format, Source
 from mindllm.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Kind = Literal["raw", "prepared", "mindrecord", "megatron"]
 
@@ -132,11 +135,11 @@ def _matches(pattern: str) -> Iterator[Path]:
 def _folders(top: str) -> Iterator[str]:
     """`top` and all below it that are not hidden, each once."""
 
-    def refuse(error: OSError) -> NoReturn:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Allow that, or move it away.") from error
+    def warn(error: OSError) -> None:
+        logger.warning("Leaving out %s: %s.", error.filename, error.strerror)
 
     seen = {os.path.realpath(top)}
-    for folder, children, _ in os.walk(top, onerror=refuse, followlinks=True):
+    for folder, children, _ in os.walk(top, onerror=warn, followlinks=True):
         yield folder
         visible = sorted((name for name in children if not name.startswith(".")), reverse=True)
         places = {os.path.realpath(os.path.join(folder, name)): name for name in visible}

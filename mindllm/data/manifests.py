@@ -63,6 +63,7 @@ class Written(Tallied):
     files: list[str]
     shard_rows: PositiveInt
     largest_id: NonNegativeInt
+    checksums: dict[str, str] | None = None  # of the shards and their indexes, by name
 
 
 Kind = TypeVar("Kind", bound=Manifest)

@@ -13,12 +13,15 @@ WINDOW_ROWS = 1024  # Samples are packed this many rows' worth at a time, which 
 
 def pieces(document: np.ndarray, end_id: int, origin: Origin, seq_length: int) -> Iterator[Sample]:
     """A document and its end token, cut to the length of a row. Each piece predicts the first token of the next."""
-    ids = np.concatenate([document, (end_id, IGNORE)], dtype=np.int32)
+    ids = np.empty(len(document) + 2, np.int32)
+    ids[:-2], ids[-2], ids[-1] = document, end_id, IGNORE
     for start in range(0, len(document), seq_length):
-        labels = ids[start : start + seq_length + 1].copy()
+        labels = ids[start : start + seq_length + 1]
+        tokens = labels[:-1]
         if start:
+            labels = labels.copy()
             labels[0] = IGNORE
-        yield Sample(ids[start : start + len(labels) - 1], labels, origin)
+        yield Sample(tokens, labels, origin)
 
 
 def pack(samples: Iterable[Sample], data: DataConfig) -> Iterator[Row]:

@@ -147,6 +147,7 @@ class _Preparer:
                 f"{self.tokenizer.fingerprint}), so every id from record 1 on would be misread. "
                 "Set tokenizer.path to that tokenizer, or prepare the raw files again."
             )
+        stored.verify_once(folder, manifest, self.root)
         rows = stored.open_written(folder, manifest, self.tokenizer.pad_id)
         if manifest.largest_id >= self.vocab:
             for index in range(len(rows)):

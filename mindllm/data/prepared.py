@@ -31,7 +31,7 @@ def make_once(folder: Path, kind: type[Kind], stamp: str | None, make: Callable[
         return manifest
     partial = folder.with_name(f".{folder.name}.partial")
     with _lock(folder):
-        if manifest := current() or (_download(folder, stamp) and current()):
+        if manifest := current() or (current() if _download(folder, stamp) else None):
             return manifest
         try:
             storage.remove(partial)

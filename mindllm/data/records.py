@@ -170,7 +170,8 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     above, header = next(((n, line) for n, line in enumerate(lines) if not _ABOVE_HEADER.fullmatch(line)), (0, ""))
     delimiter = max("\t,;|" if suffix(path) == ".tsv" else ",\t;|", key=header.count)
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")  # as people type a table
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = above + 1
     try:
         names = [name.strip() for name in next(reader, [])]

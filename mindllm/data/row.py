@@ -1,7 +1,8 @@
 """What every format is turned into before it is collated."""
 
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,24 @@ class Sample(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray
     origin: Origin
+
+
+class Samples(list[Sample]):
+    """A list that is pickled as two arrays. Pickling two for each sample costs half as much as tokenizing it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self:
+            return Samples, ()
+        tokens, labels, origins = zip(*self, strict=True)
+        ends = list(itertools.accumulate(map(len, tokens)))
+        return _cut_apart, (np.concatenate(tokens), np.concatenate(labels), ends, list(map(tuple, origins)))
+
+
+def _cut_apart(tokens: np.ndarray, labels: np.ndarray, ends: list[int], origins: list[tuple[int, ...]]) -> Samples:
+    return Samples(
+        Sample(tokens[start:end], labels[start + i : end + i + 1], Origin._make(origins[i]))
+        for i, (start, end) in enumerate(itertools.pairwise([0, *ends]))
+    )
 
 
 class Row(NamedTuple):

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 
+from mindllm import console, storage
 from mindllm.data import mindrecord
+from mindllm.data.files import MANIFEST, stamp
 from mindllm.data.manifests import Tallied, Written, remedy
 from mindllm.data.report import Report
 from mindllm.data.row import IGNORE, Origin, Row
@@ -53,7 +56,30 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> dict[str, Any]:
         return {"tokens": row.tokens, "layout": _layout(row)}
 
     mindrecord.write(folder, _COLUMNS, map(record, rows))
-    return {"columns": _COLUMNS, "shard_rows": mindrecord.SHARD_ROWS, "largest_id": largest}
+    checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
+    return {"columns": _COLUMNS, "shard_rows": mindrecord.SHARD_ROWS, "largest_id": largest, "checksums": checksums}
+
+
+def verify_once(folder: Path, manifest: Written, notes: Path) -> None:
+    """MindSpore's reader can crash on a damaged shard. A mark in `notes` spares the same files another reading."""
+    files = [file for shard in shards(folder, manifest) for file in (shard, Path(f"{shard}.db"))]
+    mark = notes / f".{stamp([folder / MANIFEST, *files])}.verified"
+    if manifest.checksums is None or mark.exists():
+        return
+    with console.phase(f"Verifying {folder}", announce=False):
+        for file in files:
+            if _checksum(file) != manifest.checksums.get(file.name):
+                raise UserError(f"{file} does not match its checksum. {remedy(folder)}")
+    with suppress(OSError):
+        storage.write_text(mark, "")
+
+
+def _checksum(path: Path) -> str:
+    digest = xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def _layout(row: Row) -> np.ndarray:

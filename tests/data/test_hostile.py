@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from mindllm import data
-from mindllm.data import mindrecord
+from mindllm.data import mindrecord, stored
 from mindllm.data.files import locate
 from mindllm.errors import UserError
 from tests.checkpoint.test_hostile import edit, refused
@@ -132,6 +132,19 @@ def test_damage_that_shows_while_training_is_still_a_refusal(tmp_path, version_1
     config = configure(tmp_path, version_1, seq_length=12)
     with pytest.raises(UserError, match="record 1 does not fit"):
         next(data.train_batches(prepare(config).train, config, dp_rank=0))
+
+
+def test_a_damaged_shard_never_reaches_mindspores_reader(tmp_path, monkeypatch):
+    config = configure(tmp_path, write_documents(tmp_path / "a.jsonl", [[5, 6]]), seq_length=12)
+    prepare(config)
+    with monkeypatch.context() as patch:
+        patch.delattr(stored, "_checksum")  # Files that have not changed are not read again.
+        prepare(config)
+    (shard,) = tmp_path.glob("output/data/*/*.mindrecord")
+    with shard.open("r+b") as file:
+        file.seek((16 << 20) + 8)  # the length of the first array
+        file.write(b"\x7f")
+    refused(lambda: prepare(config), r"rows_00000\.mindrecord does not match its checksum")
 
 
 def test_a_mindrecord_index_that_never_ends(version_1):

@@ -71,6 +71,12 @@ def test_a_whole_file_can_be_one_document(tmp_path):
     assert read(tmp_path / "book.md", "document") == ["# One\n\nTwo"]
 
 
+def test_the_header_tells_whether_a_space_after_a_comma_is_text(tmp_path):
+    (tmp_path / "typed.csv").write_text('id, text\n1, "a, b"\n')
+    (tmp_path / "saved.csv").write_text("id,text\n1, a\n")
+    assert (read(tmp_path / "typed.csv"), read(tmp_path / "saved.csv")) == (["a, b"], [" a"])
+
+
 def test_parquet(tmp_path):
     import pyarrow.parquet
 
