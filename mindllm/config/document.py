@@ -34,7 +34,7 @@ _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool",
 
 
 def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{brief(part, 60)}" for part in key).removeprefix(".")
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
 
 
 @dataclass
@@ -105,7 +105,7 @@ class _Loader(yaml.BaseLoader):
         except (ValueError, OverflowError):
             raise yaml.MarkedYAMLError(problem="found a number out of range", problem_mark=self.get_mark()) from None
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         self.nodes += 1
         if self.nodes > MAX_NODES:
             raise _PastLimit(problem=_TOO_LARGE, problem_mark=self.get_mark())
@@ -193,7 +193,8 @@ class _Reader:
                 continue
             child = (*key, name)
             if name in values:
-                self.duplicates.append(f"{place}: {dotted(child)}: already set at {self.places[child]}. Keep one.")
+                cause = f"already set at {self.places[child]}. Keep one."
+                self.duplicates.append(f"{place}: {brief(dotted(child))}: {cause}")
             self.places[child] = place
             values[name] = self._value(value_node, child, depth + 1)
         return values

@@ -44,7 +44,7 @@ class Origins:
 
     def describe(self, key: Key | str, message: str) -> str:
         path = tuple(key.split(".")) if isinstance(key, str) else key
-        return f"{self.place(path)}: {dotted(path) or 'config'}: {message}"
+        return f"{self.place(path)}: {brief(dotted(path)) or 'config'}: {message}"
 
     def refuse(self, mistakes: Iterable[tuple[Key | str, str]]) -> None:
         """Raise one error that lists the mistakes, if there are any."""

@@ -85,3 +85,17 @@ def test_experts_and_further_tokens_learn_and_are_logged(cli, tiny_recipe, read_
     assert 0 < first["dropped_share"] < 0.75
     assert first["balance_loss"] == pytest.approx(1, abs=0.2)
     assert [sum(load) for load in last["expert_load"]] == pytest.approx([1], abs=1e-4)
+
+
+def test_a_config_in_the_place_of_the_resolved_one_is_kept(cli, tiny_recipe, tmp_path):
+    (tmp_path / "config.yaml").write_text(own := f"# Why these settings.\nbase_config: {tiny_recipe}\n")
+    cli(
+        "train",
+        "--config",
+        "config.yaml",
+        "output_dir=.",
+        "train={steps: 1, mode: pynative}",
+        "data.eval=[]",
+        cwd=tmp_path,
+    )
+    assert (tmp_path / "config.original.yaml").read_text() == own != (tmp_path / "config.yaml").read_text()
