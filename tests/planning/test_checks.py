@@ -1,5 +1,6 @@
 import pytest
 
+from mindllm.config.cluster import FusedConfig
 from mindllm.planning import check_layout
 from mindllm.planning.chips import chip_of_soc, find_chip
 from mindllm.planning.kernels import choose_kernels
@@ -51,7 +52,7 @@ def test_an_impossible_job_is_refused_with_its_remedy(settings, key, remedy):
 )
 def test_a_kernel_gives_way_outside_its_limits_and_says_so(settings, chip, plain, reason):
     kernels = choose_kernels(*toy(settings), find_chip(chip))
-    assert [name for name, on in vars(kernels).items() if on is False] == plain
+    assert [name for name in FusedConfig.model_fields if not getattr(kernels, name)] == plain
     assert len(kernels.notices) == (len(plain) if reason else 0)
     assert all(reason in notice for notice in kernels.notices)
 
