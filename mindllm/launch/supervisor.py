@@ -67,8 +67,8 @@ def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path) -> No
             with console.phase(f"Starting {len(cluster.local_ranks)} workers, with logs in {log_dir}"):
                 _run_msrun(cluster, arguments, log_dir, roll)
                 _call_roll(cluster, Path(roll), log_dir, running)
-            with _forwarding_signals(running):
-                _watch(cluster, running, log_dir)
+            with _forwarding_signals(running) as asked_to_stop:
+                _watch(cluster, running, log_dir, asked_to_stop)
         finally:
             _kill(list(running.values()))
 
@@ -119,7 +119,7 @@ def _call_roll(cluster: Cluster, roll: Path, log_dir: Path, running: dict[str, i
         running.update({entry.stem: int(entry.suffix[1:]) for entry in roll.iterdir()})
 
 
-def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path) -> None:
+def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path, asked_to_stop: threading.Event) -> None:
     """Show the first local rank's log until every worker has ended, or one has failed."""
     stopped = 0
     with _log(log_dir, str(cluster.local_ranks[0])).open(encoding="utf-8", errors="replace") as shown:
@@ -128,6 +128,8 @@ def _watch(cluster: Cluster, running: dict[str, int], log_dir: Path) -> None:
             for name, pid in list(running.items()):
                 if (status := _exit_status(pid)) is None:
                     continue
+                if status == -signal.SIGTERM and asked_to_stop.is_set():  # before its first step, with nothing to save
+                    raise WorkersStopped(128 - status)
                 if status in _STOPPED:
                     stopped = status
                 elif status and (name != _SCHEDULER or cluster.node_rank == 0):
@@ -169,10 +171,12 @@ def _adopting_orphans() -> Iterator[None]:
 
 
 @contextmanager
-def _forwarding_signals(running: dict[str, int]) -> Iterator[None]:
+def _forwarding_signals(running: dict[str, int]) -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM asks the workers to save and stop. A second ends them at once."""
+    asked = threading.Event()
 
     def ask_to_stop(*_: object) -> None:
+        asked.set()
         logger.warning("Asking the workers to stop after this step. Interrupt again to kill them.")
         for number in previous:
             signal.signal(number, signal.default_int_handler)
@@ -183,7 +187,7 @@ def _forwarding_signals(running: dict[str, int]) -> Iterator[None]:
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, ask_to_stop) for number in numbers}
     try:
-        yield
+        yield asked
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

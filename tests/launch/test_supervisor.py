@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from mindllm.launch import Cluster, run_workers
-from mindllm.launch.supervisor import WorkerFailed
+from mindllm.launch.supervisor import WorkerFailed, WorkersStopped
 
 # Every process notes its id in the folder that it is given, and waits until all have.
 PROLOGUE = """
@@ -56,6 +56,19 @@ def test_the_first_failure_is_shown_and_nothing_is_left_behind(tmp_path, free_po
     assert lines[0].startswith("rank 2 ended first, with exit code 1.")
     assert (lines[1], lines[-1]) == ("Traceback (most recent call last):", "ValueError: the real cause")
     assert caught.value.exit_code == 1
+    wait_until(lambda: not survivors(tmp_path))
+
+
+def test_a_stop_before_the_first_step_is_no_failure_of_a_rank(tmp_path, free_port):
+    script = PROLOGUE + (
+        "signal.signal(signal.SIGTERM, signal.SIG_DFL)\n"
+        "time.sleep(1)\n"
+        "if rank == '0':\n"
+        "    os.kill(os.getppid(), signal.SIGTERM)\n"
+        "time.sleep(300)"
+    )
+    with pytest.raises(WorkersStopped):
+        run_workers(Cluster.resolve(2, master_port=free_port), ["-c", script, str(tmp_path)], tmp_path / "logs")
     wait_until(lambda: not survivors(tmp_path))
 
 
