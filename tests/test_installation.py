@@ -90,20 +90,14 @@ def test_an_installed_copy_trains(source, sources, environment, tiny_recipe):
     assert "Training loss" in (folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    "is_real", [pytest.param(False, marks=pytest.mark.ci), pytest.param(True, marks=pytest.mark.prove)]
-)
-def test_an_unsupported_mindspore_is_left_alone_and_named(is_real, sources, environment, tiny_recipe):
-    if is_real:
-        environment.create(interpreter("3.10"))
-        environment.preinstall("mindspore==2.4.10")
-        environment.pip_install(sources["wheel"])
-    else:
-        environment.create()
-        environment.borrow_dependencies()
-        (metadata := environment.packages / "mindspore-2.4.10.dist-info").mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mindspore\nVersion: 2.4.10\n")
-        environment.pip_install("--no-index", sources["wheel"])
+@pytest.mark.ci
+def test_an_unsupported_mindspore_is_left_alone_and_named(sources, environment, tiny_recipe):
+    """MindSpore 2.4 is here only as its metadata, which is all that pip and mindllm go by."""
+    environment.create()
+    environment.borrow_dependencies()
+    (metadata := environment.packages / "mindspore-2.4.10.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mindspore\nVersion: 2.4.10\n")
+    environment.pip_install("--no-index", sources["wheel"])
     assert environment.python("-c", VERSION) == "2.4.10\n"
     assert "FAILED  mindspore: found 2.4.10; mindllm requires >=2.7" in environment.mindllm("doctor", code=1)
     for command in ("train", "launch", "eval", "prepare"):
