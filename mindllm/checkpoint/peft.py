@@ -1,7 +1,6 @@
 """The adapter folders of Hugging Face's PEFT."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,13 +23,12 @@ from mindllm.checkpoint.weights import Weights
 from mindllm.errors import UserError, brief
 from mindllm.families.architecture import Architecture, Lora
 from mindllm.families.family import positive, require
-from mindllm.storage.parsing import blaming
+from mindllm.storage.parsing import blaming, layer_pattern
 
 CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
 RECORD = "mindllm.json"  # apart, since PEFT warns of keys that it does not know
 _RECORD_VERSION = 1
-MAX_BRANCHES = 4  # in one pattern. With more, or with a repeated group, matching might never end.
 MAX_SCALE = 1e6
 
 _CONTAINERS = {SAFETENSORS: open_safetensors, "adapter_model.bin": open_torch}
@@ -132,17 +130,8 @@ def _setting(config: Mapping[str, Any], key: str, exceptions: str) -> Callable[[
     default, patterns = positive(config, key), config.get(exceptions) or {}
     if not isinstance(patterns, dict):
         raise ValueError(f"`{exceptions}` must map patterns to numbers")
-    values = [(_compile(pattern), positive(patterns, pattern)) for pattern in patterns]
+    values = [(layer_pattern(pattern, r"(?:^|\.)(?:{})$"), positive(patterns, pattern)) for pattern in patterns]
     return lambda layer: next((value for pattern, value in values if pattern.search(layer)), default)
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    if sum(map(pattern.count, "*+?{(")) > MAX_BRANCHES or re.search(r"\)[*+{]", pattern) or len(pattern) > 200:
-        raise ValueError(f"the pattern {brief(pattern)} is too intricate, so spell out the names of its layers")
-    try:
-        return re.compile(rf"(?:^|\.)(?:{pattern})$")
-    except re.error as error:
-        raise ValueError(f"the pattern {pattern} is broken: {error.msg}") from error
 
 
 def _scale(config: Mapping[str, Any], alpha: float, rank: int) -> float:

@@ -5,17 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mindllm.compat.rules import Table, copied, ignored, read, refused
-from mindllm.config.values import (
-    Count,
-    Degree,
-    Fraction,
-    Integer,
-    NonNegative,
-    PathName,
-    Positive,
-    Seed,
-    Whole,
-)
+from mindllm.config.values import Count, Degree, Fraction, Integer, NonNegative, PathName, Positive, Seed, Whole
 from mindllm.families.registry import LIMITS
 
 M = "model.model_config."
@@ -116,7 +106,11 @@ _MODEL = (
     read(f"{PET}lora_rank", Count, "`lora.rank`", 8),
     read(f"{PET}lora_alpha", Positive, "`lora.alpha`", 16.0),
     read(f"{PET}lora_dropout", Fraction, "`lora.dropout`", 0.01),
-    read(f"{PET}target_modules", str, "`lora.targets`: the layers whose MindFormers names match"),
+    read(
+        f"{PET}target_modules",
+        str,
+        "`lora.targets`: the layers whose MindFormers names match, by a [plain pattern](lora.md)",
+    ),
     read("processor.tokenizer.vocab_file", PathName, "`tokenizer.path`. Only predict needs it to exist"),
     read("processor.tokenizer.type", str, "Llama 3 takes the `tokenizer.json` beside `vocab_file`", ""),
     read("processor.tokenizer.add_bos_token", bool, "`generation.add_start`. It is on for LlamaTokenizer"),

@@ -1,7 +1,6 @@
 """A MindFormers recipe's model, adapter, tokenizer and way of generating."""
 
 import os
-import re
 from typing import Any
 
 from mindllm import storage
@@ -9,6 +8,7 @@ from mindllm.compat.mindformers_keys import CLASSES, PET, PRECISIONS, M
 from mindllm.compat.recipe import Recipe
 from mindllm.compat.shape import set_shape
 from mindllm.families.architecture import RopeScaling
+from mindllm.storage.parsing import layer_pattern
 
 _SOURCES = {
     "layers": f"{M}num_layers",
@@ -139,9 +139,9 @@ def _lora(recipe: Recipe, layers: dict[str, str]) -> None:
         recipe.copy(f"lora.{name}", f"{PET}lora_{name}")
     key = f"{PET}target_modules"
     try:
-        pattern = re.compile(recipe[key] or "$^")
-    except (re.error, OverflowError, RecursionError) as error:
-        recipe.refuse(key, f"this is no regular expression: {error}.")
+        pattern = layer_pattern(recipe[key] or "$^")
+    except ValueError as error:
+        recipe.refuse(key, f"{error}.")
         return
     targets = [target for target, name in layers.items() if pattern.match(name)]
     if not targets or pattern.match("lm_head"):

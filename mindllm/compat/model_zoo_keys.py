@@ -3,12 +3,7 @@
 from typing import Literal
 
 from mindllm.compat.rules import Table, ignored, read, refused
-from mindllm.config.values import (
-    Count,
-    NonNegative,
-    PathName,
-    Positive,
-)
+from mindllm.config.values import Count, NonNegative, PathName, Positive
 
 Mode = Literal["train", "finetune", "zero_shot", "dev", "test", "export"]
 

@@ -3,9 +3,7 @@
 from typing import Literal
 
 from mindllm.config.section import Section
-from mindllm.config.values import (
-    Count,
-)
+from mindllm.config.values import Count
 
 
 class CheckpointConfig(Section):

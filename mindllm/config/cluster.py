@@ -3,13 +3,7 @@
 from typing import Literal
 
 from mindllm.config.section import Section
-from mindllm.config.values import (
-    Count,
-    Degree,
-    PathName,
-    Positive,
-    Whole,
-)
+from mindllm.config.values import Count, Degree, PathName, Positive, Whole
 
 
 class ParallelConfig(Section):

@@ -4,25 +4,11 @@ import codecs
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from mindllm import extensions
 from mindllm.config.section import Section
-from mindllm.config.values import (
-    MAX_FLOAT,
-    BelowOne,
-    Count,
-    Integer,
-    Location,
-    Positive,
-    Whole,
-)
+from mindllm.config.values import MAX_FLOAT, BelowOne, Count, Integer, Location, Positive, Whole
 
 FORMATS = (
     "auto",

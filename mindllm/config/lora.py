@@ -5,12 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from mindllm.config.section import Section
-from mindllm.config.values import (
-    BelowOne,
-    Count,
-    Location,
-    Positive,
-)
+from mindllm.config.values import BelowOne, Count, Location, Positive
 
 Target = Literal["query", "key", "value", "output", "gate", "up", "down"]
 

@@ -5,14 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from mindllm.config.section import Section
-from mindllm.config.values import (
-    BelowOne,
-    Count,
-    Factor,
-    Location,
-    NonNegative,
-    Positive,
-)
+from mindllm.config.values import BelowOne, Count, Factor, Location, NonNegative, Positive
 
 
 class RopeScalingConfig(Section):

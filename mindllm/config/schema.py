@@ -12,10 +12,7 @@ from mindllm.config.lora import LoraConfig
 from mindllm.config.model import ModelConfig
 from mindllm.config.section import Section
 from mindllm.config.training import OptimizerConfig, TrainConfig
-from mindllm.config.values import (
-    Location,
-    Seed,
-)
+from mindllm.config.values import Location, Seed
 
 
 class Config(Section):

@@ -3,25 +3,11 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mindllm import extensions
 from mindllm.config.section import Section, refuse_both
-from mindllm.config.values import (
-    BelowOne,
-    Count,
-    Factor,
-    Fraction,
-    NonNegative,
-    Positive,
-    Rows,
-    Whole,
-)
+from mindllm.config.values import BelowOne, Count, Factor, Fraction, NonNegative, Positive, Rows, Whole
 from mindllm.errors import brief
 
 Precision = Literal["fp32", "fp16", "bf16"]

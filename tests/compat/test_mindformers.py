@@ -126,6 +126,13 @@ def test_lora_targets_are_the_layers_that_the_pattern_matches():
     assert (lora.rank, lora.alpha, lora.dropout, lora.targets) == (1, 16, 0.01, ("query", "value", "down"))
 
 
+def test_a_pattern_that_might_never_finish_matching_is_refused():
+    every = "|".join(f".*{name}" for name in ("wq", "wk", "wv", "wo", "w1", "w2", "w3"))
+    assert len(load(f"{PET}pet_type=lora {PET}target_modules={every}").lora.targets) == 7
+    with pytest.raises(UserError, match=r"target_modules.*too intricate"):
+        load(f"{PET}pet_type=lora {PET}target_modules={'.*' * 50}!")
+
+
 def test_sampling_and_lengths():
     greedy, sampled = load().generation, load(f"{M}do_sample=True {M}top_p=0.85 {M}max_new_tokens=5").generation
     assert (greedy.temperature, greedy.top_k, greedy.new_tokens(9)) == (None, None, 3)
