@@ -125,7 +125,7 @@ def test_alibi_in_its_compressed_form_for_long_causal_rows():
 
 def test_a_model_too_large_to_replay_is_refused_at_once():
     with pytest.raises(UserError, match="Leave out --as-is"):
-        rehearse(*toy("model.layers=1000 model.hidden=8192"), as_is=True)
+        rehearse(*toy("model.layers=500 model.hidden=8192"), as_is=True)
 
 
 def test_the_matrix_has_every_pair_that_is_possible():
