@@ -8,6 +8,7 @@ python benchmarks/compiled_step.py dp8 --layers 2 --side mindllm --breakdown
 import argparse
 import os
 import pickle
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -88,6 +89,7 @@ def _compile_rank(config, arch, world):
 
 
 def compile_peer(settings, config, arch):
+    import mindspore
     from mindspore.train.mind_ir_pb2 import ModelProto
 
     model = {
@@ -99,15 +101,21 @@ def compile_peer(settings, config, arch):
         "seq_length": config.data.seq_length,
     }
     parallel = {"data_parallel": config.parallel.dp, "model_parallel": config.parallel.mp, **settings}
-    environment = {
-        "LD_LIBRARY_PATH": str(placeholder_folder()),
-        SOC_VARIABLE: find_chip(config.chip).soc_name,
-    }
-    with tempfile.NamedTemporaryFile() as out:
-        request = {"task": "compile_step", "model": model, "parallel": parallel, "out": out.name}
+    with tempfile.TemporaryDirectory() as folder:
+        # The peer's environment pins an older MindSpore. It borrows ours, so that both meet the same partitioner.
+        Path(folder, "mindspore").symlink_to(mindspore.__path__[0])
+        environment = {
+            "PYTHONPATH": os.pathsep.join([folder, str(ROOT)]),
+            "LD_LIBRARY_PATH": str(placeholder_folder()),
+            SOC_VARIABLE: find_chip(config.chip).soc_name,
+        }
+        out = Path(folder, "graph")
+        request = {"task": "compile_step", "model": model, "parallel": parallel, "out": str(out)}
         side = Side(interpreter("MINDLLM_MINDFORMERS_PYTHON"), "mindformers_step.py", request, environment)
         compiling, _ = take_turns({"MindFormers": side}, 2)["MindFormers"]
-        return from_mindir(ModelProto.FromString(out.read())), compiling.seconds
+        if compiling.result != mindspore.__version__:
+            sys.exit(f"The peer compiled with MindSpore {compiling.result}, and not with {mindspore.__version__}.")
+        return from_mindir(ModelProto.FromString(out.read_bytes())), compiling.seconds
 
 
 def kept(path, compile_step):

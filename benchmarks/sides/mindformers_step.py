@@ -55,12 +55,12 @@ def training_step(model, parallel):
 
 
 def compile_step(model, parallel, out):
-    """The first turn builds and compiles the step, and the second saves it as MindIR."""
+    """The first turn builds and compiles the step, and gives MindSpore's version. The second saves it as MindIR."""
     start(parallel["data_parallel"] * parallel["model_parallel"])
     yield
     step = training_step(model, parallel)
     step.compile(ms.Tensor(np.ones((parallel["data_parallel"], model["seq_length"] + 1), np.int32)))
-    yield
+    yield ms.__version__
     yield Path(out).write_bytes(compiled_graph(step).SerializeToString())
 
 
