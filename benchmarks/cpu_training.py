@@ -6,6 +6,7 @@ python benchmarks/cpu_training.py --model 10m --profile
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +20,7 @@ from mindllm.config.model import ModelConfig
 from mindllm.families.tensors import logical_tensors
 
 LENGTH = 256
+LEVELS = ("O0", "O1")
 OPTIMIZER = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.01, "clip_norm": 1.0}
 LLAMA_10M = {
     "num_hidden_layers": 4,
@@ -36,7 +38,7 @@ class Case(NamedTuple):
     steps: int
 
 
-CASES = {"10m": Case(None, rows=8, steps=8), "135m": Case(SMOLLM2, rows=4, steps=4)}
+CASES = {"10m": Case(None, rows=8, steps=22), "135m": Case(SMOLLM2, rows=4, steps=4)}
 
 
 def flops_a_token(arch):
@@ -45,7 +47,7 @@ def flops_a_token(arch):
     return 6 * (matrices + arch.vocab * arch.hidden + 2 * arch.layers * LENGTH * arch.hidden)
 
 
-def run(name, arguments, folder):
+def run(name, level, arguments, folder):
     case = CASES[name]
     weights = case.weights or str(folder / "weights")
     if case.weights is None:
@@ -55,11 +57,11 @@ def run(name, arguments, folder):
     np.save(folder / "tokens.npy", tokens)
     request = {"weights": weights, "tokens": str(folder / "tokens.npy"), **OPTIMIZER}
     if arguments.profile:
-        return print_profile(ours("train", jit_level="O0", **request))
+        return print_profile(ours("train", jit_level=level, **request))
 
-    sides = {f"mindllm, {level}": ours("train", jit_level=level, **request) for level in ("O0", "O1")}
+    sides = {f"mindllm, {level}": ours("train", jit_level=level, **request)}
     sides["transformers"] = transformers("train", compiled=False, **request)
-    if arguments.torch_compile:
+    if arguments.torch_compile and level == "O1":
         sides["torch.compile"] = transformers("train", compiled=True, **request)
     turns = take_turns(sides | {"limit": transformers("multiply", **PRODUCTS)}, case.steps)
     limit = 2 * PRODUCTS["times"] * PRODUCTS["size"] ** 3 / median_seconds(turns["limit"])
@@ -80,12 +82,13 @@ def run(name, arguments, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=CASES, nargs="+", default=CASES)
+    parser.add_argument("--jit-level", choices=LEVELS, nargs="+", default=LEVELS)
     parser.add_argument("--no-torch-compile", dest="torch_compile", action="store_false", help="it takes minutes")
     parser.add_argument("--profile", action="store_true", help="list the time of one of our steps by operator instead")
     arguments = parser.parse_args()
-    for name in arguments.model:
+    for name, level in itertools.product(arguments.model, arguments.jit_level):  # together they would not fit 24 GiB
         with tempfile.TemporaryDirectory() as scratch:
-            run(name, arguments, Path(scratch))
+            run(name, level, arguments, Path(scratch))
 
 
 if __name__ == "__main__":
