@@ -74,9 +74,8 @@ def _started(side):
                 line.sendall(b"\n")
                 if answer := answers.readline():
                     return Turn(*json.loads(answer))
-            sys.exit(
-                f"{side.script} ended with status {process.wait()}:\n{Path(log.name).read_text(errors='replace')[-3000:]}"
-            )
+            last_words = Path(log.name).read_text(errors="replace")[-3000:]
+            sys.exit(f"{side.script} ended with status {process.wait()}:\n{last_words}")
 
         try:
             yield play
