@@ -44,7 +44,11 @@ class Mesh:
 
     @property
     def size(self) -> int:
-        return self.pp * self.dp * self.mp
+        return self.pp * self.stage_size
+
+    @property
+    def stage_size(self) -> int:
+        return self.dp * self.mp
 
     @property
     def edp(self) -> int:
@@ -74,19 +78,19 @@ class Mesh:
         return slice(start, start + size)
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        pp, within_stage = divmod(rank, self.dp * self.mp)
+        pp, within_stage = divmod(rank, self.stage_size)
         dp, mp = divmod(within_stage, self.mp)
         return {"pp": pp, "dp": dp, "edp": dp // self.ep, "ep": dp % self.ep, "mp": mp}
 
     def group(self, mesh_axis: str, rank: int) -> tuple[int, ...]:
         """The ranks that differ from `rank` along `mesh_axis` alone."""
-        stride = {"pp": self.dp * self.mp, "dp": self.mp, "edp": self.ep * self.mp, "ep": self.mp, "mp": 1}[mesh_axis]
+        stride = {"pp": self.stage_size, "dp": self.mp, "edp": self.ep * self.mp, "ep": self.mp, "mp": 1}[mesh_axis]
         first = rank - self.coordinates(rank)[mesh_axis] * stride
         return tuple(range(first, first + getattr(self, mesh_axis) * stride, stride))
 
     def loss_share(self, rank: int) -> float:
         """What a rank's loss counts for in a sum over all ranks. Those of the last stage each have all of it."""
-        return (self.coordinates(rank)["pp"] == self.pp - 1) / (self.dp * self.mp)
+        return (self.coordinates(rank)["pp"] == self.pp - 1) / self.stage_size
 
     def stages(self, layers: int) -> list[range]:
         """The layers of each pipeline stage. The ends get the fewest, as they also hold the embedding and the head."""

@@ -15,6 +15,7 @@ from mindllm.planning.checks import is_partitionable
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import choose_kernels
 from mindllm.spec.architecture import Architecture
+from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import ALIBI_ROWS
 from mindllm.spec.placement import padded_vocab
 
@@ -34,8 +35,9 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
     """The small job, and a note for each thing in which it differs from the real one."""
     parallel = _layout(config.parallel, arch, max_cards)
     kernels = choose_kernels(config, arch, find_chip(config.chip))
-    small = _architecture(arch, parallel, is_padded=padded_vocab(arch.vocab, Mesh.of(config.parallel)) > arch.vocab)
-
+    sizes: dict[str, Any] = decoder_spec(arch).shrunk(Mesh.of(parallel))
+    sizes["vocab"] += padded_vocab(arch.vocab, Mesh.of(config.parallel)) > arch.vocab  # a padded one stays so
+    small = replace(arch, layers=sum(parallel.stage_layers or ()), **sizes)
     # Past this length, flash attention takes ALiBi in another form.
     is_long = arch.position_scheme == "alibi" and kernels.flash_attention and not config.data.isolates_samples
     length = ALIBI_ROWS + 16 if is_long and config.data.seq_length > ALIBI_ROWS else 16
@@ -81,20 +83,3 @@ def _layout(parallel: ParallelConfig, arch: Architecture, max_cards: int) -> Par
     if arch.experts and min(counts) > 1:  # every stage keeps a dense layer and a layer of experts
         kept = [2] * degrees["pp"]
     return changed(parallel, **degrees, ep=math.gcd(parallel.ep, degrees["dp"]), stage_layers=tuple(kept))
-
-
-def _architecture(arch: Architecture, parallel: ParallelConfig, is_padded: bool) -> Architecture:
-    is_power_of_two = arch.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
-    kv_heads = parallel.mp * (2 if is_power_of_two else 3)
-    heads = kv_heads * min(arch.heads // arch.kv_heads, 2)
-    cards = parallel.dp * parallel.mp
-    return replace(
-        arch,
-        layers=sum(parallel.stage_layers or ()),
-        heads=heads,
-        kv_heads=kv_heads,
-        hidden=heads * 16,
-        ffn=24 * cards,
-        vocab=20 * cards + is_padded,
-        experts=min(arch.experts, 2 * parallel.dp) // parallel.ep * parallel.ep,
-    )

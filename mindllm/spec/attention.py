@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mindllm.mesh import Mesh
 from mindllm.spec.architecture import RopeScaling
 from mindllm.spec.cost import Cost, CostContext, OpCounts
 from mindllm.spec.linear import LinearSpec, column_parallel_cost, column_parallel_saves_input
@@ -37,6 +38,12 @@ class AttentionSpec:
 
     def sharded_dims(self) -> list[Dim]:
         return [Dim("heads", self.heads), Dim("kv_heads", self.kv_heads)]
+
+    def shrunk(self, mesh: Mesh) -> dict[str, int]:
+        is_power_of_two = self.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
+        kv_heads = mesh.shards("kv_heads") * (2 if is_power_of_two else 3)
+        heads = kv_heads * min(self.heads // self.kv_heads, 2)
+        return {"heads": heads, "kv_heads": kv_heads, "hidden": heads * 16}
 
     def cache(self, prefix: str, batch_size: int, length: int) -> Iterator[ParamSpec]:
         """In the form that attention multiplies: to reshape or transpose a cache would copy it for each token."""

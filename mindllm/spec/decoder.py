@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Protocol
 
+from mindllm.mesh import Mesh
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.attention import AttentionSpec, RopeSpec
 from mindllm.spec.cost import Cost, CostContext
@@ -125,8 +126,15 @@ class DecoderSpec:
     @cached_property
     def sharded_dims(self) -> list[Dim]:
         """What the mesh must divide. The vocabulary is padded to fit."""
-        layers = (layer for block in self.blocks for layer in (block.attention, block.mlp))
-        return list(dict.fromkeys(dim for layer in layers for dim in layer.sharded_dims()))
+        return list(dict.fromkeys(dim for layer in self._sublayers for dim in layer.sharded_dims()))
+
+    def shrunk(self, mesh: Mesh) -> dict[str, int]:
+        """Small sizes, by their fields in `Architecture`, at which every layer splits over `mesh` as it does now."""
+        return {key: size for layer in (self.embedding, *self._sublayers) for key, size in layer.shrunk(mesh).items()}
+
+    @property
+    def _sublayers(self) -> list[AttentionSpec | MLPSpec | MoESpec]:
+        return [layer for block in self.blocks for layer in (block.attention, block.mlp)]
 
     def params(self) -> Iterator[ParamSpec]:
         return (param for prefix, layer in self.named_layers for param in layer.params(prefix))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts
 from mindllm.spec.linear import NormSpec
 from mindllm.spec.params import Dim, ParamSpec
@@ -25,6 +26,9 @@ class EmbeddingSpec:
             yield ParamSpec.of(f"{prefix}positions", "table", self.positions, self.hidden)
         if self.norm:
             yield from self.norm.params(f"{prefix}norm.")
+
+    def shrunk(self, mesh: Mesh) -> dict[str, int]:
+        return {"vocab": 20 * mesh.stage_size}
 
     def cost(self, c: CostContext, prefix: str) -> Cost:
         cost = _look_up_cost(c, f"{prefix}tokens", c.gathered)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts, ring
 from mindllm.spec.linear import LinearSpec, column_parallel_cost, column_parallel_saves_input
 from mindllm.spec.params import Dim, ParamSpec, Role, TensorSpec
@@ -33,6 +34,9 @@ class MLPSpec:
 
     def sharded_dims(self) -> list[Dim]:
         return [self.up.outputs]
+
+    def shrunk(self, mesh: Mesh) -> dict[str, int]:
+        return {"ffn": 24 * mesh.stage_size}
 
     def saves_input(self, c: CostContext, prefix: str) -> bool:
         return column_parallel_saves_input(c, self._column_parallel(prefix))
@@ -77,6 +81,9 @@ class MoESpec:
 
     def sharded_dims(self) -> list[Dim]:
         return [self.ffn]
+
+    def shrunk(self, mesh: Mesh) -> dict[str, int]:
+        return {"ffn": 24 * mesh.stage_size, "experts": min(self.experts, 2 * mesh.dp) // mesh.ep * mesh.ep}
 
     def saves_input(self, c: CostContext, prefix: str) -> bool:
         return False  # the router's own copy is counted with it
