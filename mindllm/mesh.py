@@ -20,7 +20,7 @@ _REPLICATED = [
     *["1", "hidden", "pair", "head_dim", "rank", "units", "positions"],  # pair: 2 x hidden; rank: LoRA's
     *["seq", "queries", "keys", "index", "rank_tokens"],  # index: a scatter's coordinates; rank_tokens: one dp rank's
     *["routes", "choices", "slots", "sources", "counts", "stats"],  # routes: all experts, as a router sees them
-    *["metrics", "options", "samples", "scores"],
+    *["metrics", "scores", "micro_batches", "all_tokens"],  # all_tokens: those of every dp rank
 ]
 _RULES = {axis: over for over, axes in _SHARDED.items() for axis in axes} | dict.fromkeys(_REPLICATED, ())
 

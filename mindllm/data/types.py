@@ -92,3 +92,6 @@ class Batch(NamedTuple):
     labels: np.ndarray  # int32, already shifted; -100 where there is no target
     loss_weights: np.ndarray  # float32; they sum to 1 over the global batch
     attention_mask: np.ndarray | None = None  # uint8 [rows, seq_length, seq_length]; 1 = may attend
+
+    def take(self, rows: slice | np.ndarray) -> "Batch":
+        return Batch._make(None if column is None else column[rows] for column in self)

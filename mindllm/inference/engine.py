@@ -1,11 +1,14 @@
 """One rank's copy of a model, which the graphs of evaluation and generation share."""
 
+import numpy as np
+
 from mindllm import console
 from mindllm.config.schema import Config
-from mindllm.data import Dataset
+from mindllm.data import Batch, Dataset
 from mindllm.inference.evaluation import Evaluator
 from mindllm.inference.generation import Generator
 from mindllm.inference.next_token import DecodeGraphs
+from mindllm.objectives import TokenScores
 from mindllm.runtime.parameters import assign
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
@@ -26,6 +29,12 @@ class InferenceEngine:
         scoring = self._evaluator.scoring(rows, tokenizer)
         assign(self._ctx.parameters, self._unread)
         return scoring()
+
+    def logprobs(self, batch: Batch) -> np.ndarray:
+        """Of each label, as [rows, seq], and 0 where there is none. Every rank passes and gets all the rows."""
+        self._evaluator.cell(TokenScores(self._ctx.mesh.pp, ()))
+        assign(self._ctx.parameters, self._unread)
+        return -self._evaluator.token_scores(batch)[..., 0]
 
     def generator(self, prompts: int, context: int) -> Generator:
         """For about this many prompts, each of which fits `context` with its reply."""

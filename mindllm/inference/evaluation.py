@@ -9,9 +9,10 @@ from mindspore import Tensor
 
 from mindllm.config.schema import Config
 from mindllm.data import Batch, Dataset, eval_batches
+from mindllm.data.types import IGNORE
 from mindllm.inference.cloze import ChidTask, is_cloze
 from mindllm.nn import Layer
-from mindllm.objectives import CrossEntropyOnly, Objective, SampleScores
+from mindllm.objectives import CrossEntropyOnly, Objective, TokenScores
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import compile_graph
 from mindllm.runtime.world import World
@@ -40,6 +41,7 @@ class Evaluator:
         self._spec, self._ctx, self._config, self._world = spec, ctx.for_inference(), config, world
         self._share = ctx.mesh.loss_share(ctx.rank)
         self._cells: dict[Objective, Forward] = {}
+        self._batch_rows = self._ctx.micro_batches * config.micro_batch * config.parallel.dp
 
     def cell(self, objective: Objective = _HELD_OUT_LOSS) -> Forward:
         if objective not in self._cells:
@@ -54,22 +56,32 @@ class Evaluator:
 
     def __call__(self, rows: Dataset) -> float:
         """The mean cross-entropy of all trained tokens, on every rank."""
-        config, world = self._config, self._world
-        batch_rows = self._ctx.micro_batches * config.micro_batch * config.parallel.dp
-        losses = map(self.run, eval_batches(rows, config, batch_rows=batch_rows, dp_rank=world.dp_rank))
-        return world.sum(math.fsum(float(loss) * self._share if self._share else 0.0 for loss in losses))
+        batches = eval_batches(rows, self._config, batch_rows=self._batch_rows, dp_rank=self._world.dp_rank)
+        losses = map(self.run, batches)
+        return self._world.sum(math.fsum(float(loss) * self._share if self._share else 0.0 for loss in losses))
+
+    def token_scores(self, batch: Batch, options: tuple[int, ...] = ()) -> np.ndarray:
+        """[rows, seq, 1 + options]: each target's loss and the options' logits there, and 0 where there is no target.
+
+        Every rank passes all the rows, however many, and gets all their scores.
+        """
+        ctx, dp, dp_rank = self._ctx, self._config.parallel.dp, self._world.dp_rank
+        objective, count, parts = TokenScores(ctx.micro_batches, options), len(batch.labels), []
+        for start in range(0, count, self._batch_rows):
+            shares = (np.arange(start, start + self._batch_rows) % count).reshape(dp, -1)  # repeats fill the last
+            result = self.run(batch.take(shares[dp_rank]), objective)
+            scores = np.zeros((*shares.shape, ctx.seq_length, 1 + len(options)), np.float32)
+            if self._share:
+                own = objective.of_rank(result.asnumpy(), ctx, ctx.mesh.index("batch", ctx.rank))
+                scores[dp_rank] = own / ctx.mesh.mp
+            parts += list(self._world.sum_array(scores))
+        return np.concatenate(parts)[:count] * (batch.labels != IGNORE)[..., None]
 
     def scoring(self, rows: Dataset, tokenizer: Tokenizer) -> Callable[[], dict[str, float]]:
         """Compiles what these rows need. The function gives their `loss` and, for ChID, `accuracy` and `blanks`."""
         if not is_cloze(rows):
             self.cell()
             return lambda: {"loss": self(rows)}
-        task = ChidTask(rows, self._config, tokenizer)
-        objective, shape = SampleScores(task.samples, task.options), (task.samples, 1 + len(task.options))
-        self.cell(objective)
-
-        def sample_scores(batches: list[Batch]) -> np.ndarray:
-            scores = self.run(batches[self._world.dp_rank], objective)
-            return self._world.sum_array(scores.asnumpy() * self._share if self._share else np.zeros(shape))
-
-        return partial(task.score, sample_scores)
+        task = ChidTask(rows, self._config.data, tokenizer)
+        self.cell(TokenScores(self._ctx.micro_batches, task.options))
+        return partial(task.score, partial(self.token_scores, options=task.options), self._batch_rows)

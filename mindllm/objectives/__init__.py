@@ -1,6 +1,6 @@
 """What a graph computes from the decoder's output. Only `cells` imports MindSpore."""
 
 from mindllm.objectives.base import Inputs, Metrics, Objective
-from mindllm.objectives.language_model import CrossEntropyOnly, LanguageModel, SampleScores
+from mindllm.objectives.language_model import CrossEntropyOnly, LanguageModel, TokenScores
 
-__all__ = ["CrossEntropyOnly", "Inputs", "LanguageModel", "Metrics", "Objective", "SampleScores"]
+__all__ = ["CrossEntropyOnly", "Inputs", "LanguageModel", "Metrics", "Objective", "TokenScores"]

@@ -15,7 +15,6 @@ from mindllm.nn.norm import build_norm
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.decoder import DecoderSpec, OutputSpec
 from mindllm.spec.embedding import HeadSpec
-from mindllm.spec.placement import padded_vocab
 
 Columns = dict[str, Tensor]
 
@@ -38,14 +37,15 @@ class Model(Layer):
 
 
 class Scored(Layer):
-    """The final norm and the head, and `score` of the logits, the labels and the loss weights."""
+    """The final norm and the head, and `score` of the logits, the labels and one more column."""
 
-    def __init__(self, spec: OutputSpec, ctx: BuildContext, score: nn.Cell) -> None:
+    def __init__(self, spec: OutputSpec, ctx: BuildContext, score: nn.Cell, column: str = "loss_weights") -> None:
         super().__init__()
         self.final_norm, self.head, self.loss = build_norm(spec.norm, ctx, "final_norm."), Head(spec.head, ctx), score
+        self.column = column
 
     def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:
-        return self.loss(self.head(self.final_norm(hidden_states)), batch["labels"], batch["loss_weights"])
+        return self.loss(self.head(self.final_norm(hidden_states)), batch["labels"], batch[self.column])
 
 
 class LanguageModelLoss(Scored):
@@ -93,22 +93,21 @@ class MetricsRow(Layer):
         return self.concat(metrics)
 
 
-class SumBySample(Loss):
-    """See `SampleScores`."""
+class PlacedScores(Loss):
+    """See `TokenScores`. It has no matrix product, which a 910A could not make in fp32."""
 
-    def __init__(self, head: HeadSpec, ctx: BuildContext, samples: int, options: Sequence[int]) -> None:
+    def __init__(self, head: HeadSpec, ctx: BuildContext, options: Sequence[int]) -> None:
         super().__init__(head, ctx)
-        self.numbers = Tensor(np.arange(1, samples + 1, dtype=np.float32)[None])
-        one_hot = np.equal.outer(np.arange(padded_vocab(head.vocab.size, ctx.mesh)), options).astype(np.float32)
-        self.options = ctx.constant(one_hot, "vocab options") if options else None
-        self.select = ctx.reduce(ops.MatMul(), "tokens vocab, vocab options -> tokens options")
-        self.concat = ctx.op(ops.Concat(1), "tokens 1, tokens options")
-        self.belongs = ctx.op(ops.Equal(), "tokens 1, 1 samples")
-        self.by_sample = ctx.reduce(ops.MatMul(transpose_a=True), "tokens samples, tokens scores -> samples scores")
+        tokens = ctx.global_micro_batch_size * ctx.seq_length
+        self.options = tuple(ctx.constant(np.full((tokens, 1), id_, np.int32), "tokens 1") for id_ in options)
+        self.pick = ctx.reduce(ops.GatherD(), "tokens vocab, tokens 1 -> tokens 1")
+        self.concat = ctx.op(ops.Concat(1), ", ".join(["tokens 1"] * (1 + len(options))))
+        self.gather = ctx.move("tokens scores -> all_tokens scores")
+        self.place = ctx.op(ops.Mul(), "1 all_tokens scores, micro_batches 1 1")
 
-    def construct(self, logits: Tensor, labels: Tensor, numbers: Tensor) -> Tensor:
-        scores = self.per_token(logits, labels)
-        if self.options is not None:
-            scores = self.concat((scores, self.select(ops.cast(logits, ms.float32), self.options)))
-        belongs = self.belongs(ops.reshape(self.view(numbers), (-1, 1)), self.numbers)
-        return self.by_sample(ops.cast(belongs, ms.float32), scores)
+    def construct(self, logits: Tensor, labels: Tensor, place: Tensor) -> Tensor:
+        columns: tuple[Tensor, ...] = (self.per_token(logits, labels),)
+        for option in self.options:
+            columns += (ops.cast(self.pick(logits, 1, option), ms.float32),)
+        scores = ops.expand_dims(self.gather(self.concat(columns)), 0)
+        return ops.reshape(self.place(scores, ops.reshape(place, (-1, 1, 1))), (1, -1))

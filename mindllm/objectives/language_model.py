@@ -9,6 +9,7 @@ from mindllm.data.types import Batch
 from mindllm.objectives.base import Metric, Metrics, Objective
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import DecoderSpec
+from mindllm.spec.execution import Execution
 
 if TYPE_CHECKING:
     from mindspore import nn
@@ -78,17 +79,24 @@ class CrossEntropyOnly(Objective):
 
 
 @dataclass(frozen=True)
-class SampleScores(Objective):
-    """[samples, 1 + options]: over each sample's targets, the sum of their losses and of each option's logit.
+class TokenScores(Objective):
+    """For each token: its loss, then its logit for each of `options`.
 
-    In place of a loss weight, a target brings the number of its sample, counted from 1 through the global batch. The
-    result is a sum over tokens like any loss, so every layout gives the same.
+    The micro-batches' results are summed, so each puts its scores in a place of its own and zeros in the others.
     """
 
-    samples: int
+    micro_batches: int
     options: tuple[int, ...]
 
     def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
-        from mindllm.objectives.cells import Scored, SumBySample
+        from mindllm.objectives.cells import PlacedScores, Scored
 
-        return Scored(spec.output, ctx, SumBySample(spec.output.head, ctx, self.samples, self.options))
+        return Scored(spec.output, ctx, PlacedScores(spec.output.head, ctx, self.options), "place")
+
+    def columns(self, batch: Batch) -> dict[str, np.ndarray]:
+        return {"labels": batch.labels, "place": np.eye(self.micro_batches, dtype=np.float32)}
+
+    def of_rank(self, result: np.ndarray, run: Execution, dp_rank: int) -> np.ndarray:
+        """One data-parallel rank's part of the cell's result, as [rows, seq, 1 + options]."""
+        by_rank = result.reshape(self.micro_batches, run.mesh.dp, -1)
+        return by_rank[:, dp_rank].reshape(-1, run.seq_length, 1 + len(self.options))

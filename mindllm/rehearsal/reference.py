@@ -51,7 +51,7 @@ def trial_batches(config: Config, arch: Architecture, step: int) -> list[Batch]:
 
 def evaluation_batches(config: Config, arch: Architecture) -> list[Batch]:
     """For each data-parallel rank, one micro-batch a stage."""
-    return [_rows(batch, 0, config.parallel.pp * config.micro_batch) for batch in trial_batches(config, arch, 0)]
+    return [batch.take(slice(config.parallel.pp * config.micro_batch)) for batch in trial_batches(config, arch, 0)]
 
 
 def one_device(config: Config, arch: Architecture) -> Reference:
@@ -74,10 +74,6 @@ def _run(config: Config, arch: Architecture) -> Reference:
         for step, feed in enumerate(engine.prefetch(batches), 1)
     ]
     starts = range(0, config.parallel.pp * rows, rows)
-    held_out = [_rows(batch, start, start + rows) for batch in evaluation_batches(config, arch) for start in starts]
+    held_out = [batch.take(slice(at, at + rows)) for batch in evaluation_batches(config, arch) for at in starts]
     losses = [float(engine.evaluator.run(batch)) for batch in held_out]
     return Reference(steps, float(np.sum(losses)))
-
-
-def _rows(batch: Batch, start: int, stop: int) -> Batch:
-    return Batch._make(None if column is None else column[start:stop] for column in batch)

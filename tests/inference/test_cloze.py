@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -8,28 +9,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mindllm import runtime
+from mindllm import runtime, virtual
 from mindllm.checkpoint import Saver, history
 from mindllm.config import Config
-from mindllm.data import Report
+from mindllm.data import Report, collate
 from mindllm.data.dataset import StoredDataset
 from mindllm.data.types import IGNORE, Origin, PackedSequence
-from mindllm.inference.cloze import ChidTask
+from mindllm.doctor.trial import on_devices
 from mindllm.inference.engine import InferenceEngine
-from mindllm.inference.evaluation import Evaluator
-from mindllm.mesh import Mesh
-from mindllm.objectives import SampleScores
-from mindllm.rehearsal.compiler import on_simulated_ranks
-from mindllm.rehearsal.graph import from_mindir
-from mindllm.rehearsal.network import run_together
-from mindllm.runtime._mindspore import compiled_graph
-from mindllm.spec.decoder import decoder_spec
+from mindllm.planning.chips import find_chip
 from mindllm.training.state import TrainState
 from tests.api.results import assert_as_promised
 from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import RandomState, open_toy, rank_slices
 from tests.inference.test_prompts import Bytes
-from tests.inference.toys import loaded_interpreter
 
 TOKENIZER = SimpleNamespace(encode=lambda text: [14 + int(text[-1])])  # options on both halves of the vocabulary
 BLANKS = 11
@@ -68,49 +61,61 @@ def task(zero_shot):
         )
     report = Report(rows=len(rows), targets=len(target_losses))
     stored = StoredDataset(rows.__getitem__, np.array([row.counts() for row in rows]), report, "", ["dev.json"], 0)
-    return stored, pytest.approx({"loss": np.mean(target_losses), "accuracy": 7 / BLANKS, "blanks": BLANKS}, rel=1e-5)
+    return stored, {"loss": np.mean(target_losses), "accuracy": 7 / BLANKS, "blanks": BLANKS}
 
 
-@pytest.mark.parametrize("zero_shot", [False, True])
-def test_every_blank_counts_once(zero_shot):
-    (rows, expected), weights = task(zero_shot), open_toy("llama_tied")
+def test_every_blank_counts_once_and_every_target_has_its_log_probability():
     config = Config(device="cpu", data={"seq_length": 16}, train={"micro_batch": 4})
-    assert (
-        InferenceEngine(config, weights.architecture, runtime.start(config), weights).score(rows, TOKENIZER) == expected
-    )
+    scores, logprobs = scores_on(task(False)[0], task(True)[0], config, runtime.start(config))
+    assert scores == [pytest.approx(task(zero_shot)[1], rel=1e-5) for zero_shot in (False, True)]
+    np.testing.assert_allclose(logprobs, expected_logprobs(), atol=1e-5)
 
 
-def compile_scores(config, arch, objective, world):
-    evaluator = Evaluator(decoder_spec(arch), world.build_context(config, arch), config, world)
-    return world, from_mindir(compiled_graph(evaluator.cell(objective)))
+def scores_on(tuning, zero_shot, config, world):
+    """Both forms of ChID, and the log-probabilities of the zero-shot rows."""
+    weights = open_toy("llama_tied")
+    engine = InferenceEngine(config, weights.architecture, world, weights)
+    logprobs = engine.logprobs(collate(list(zero_shot), config.data, pad_id=0, divisor=1))
+    return [engine.score(rows, TOKENIZER) for rows in (tuning, zero_shot)], logprobs
+
+
+def expected_logprobs():
+    """From the logits of each sample alone."""
+    rows, weights = list(task(True)[0]), open_toy("llama_tied")
+    samples = [part for row in rows for part in np.split(row.tokens, row.lengths.cumsum()[:-1])]
+    logits = logits_of(weights, np.stack([np.pad(ids, (0, 8 - len(ids))) for ids in samples]))
+    logprobs = iter(logits - np.log(np.exp(logits).sum(-1, keepdims=True)))
+    joined = [np.concatenate([next(logprobs)[:length] for length in row.lengths]) for row in rows]
+    picked = [each[range(len(each)), row.labels] for each, row in zip(joined, rows, strict=True)]
+    return np.stack([np.pad(each, (0, 16 - len(each))) for each in picked])
 
 
 @pytest.mark.parametrize(
-    ("zero_shot", "layout"),
+    ("settings", "bound"),
     [
-        (True, {"mp": 2}),
         pytest.param(
-            False, {"dp": 2, "mp": 2, "pp": 2, "sequence": True, "shard_optimizer": True}, marks=pytest.mark.ci
+            {"parallel": {"mp": 2}, "chip": "910A", "train": {"precision": "fp16"}}, 3e-2, marks=pytest.mark.ci
+        ),
+        pytest.param({"parallel": {"dp": 2}, "device": "cpu"}, 1e-5, marks=pytest.mark.prove),
+        pytest.param({"parallel": {"dp": 2, "shard_optimizer": True}}, 1e-5, marks=pytest.mark.prove),
+        pytest.param(
+            {"parallel": {"dp": 2, "mp": 2, "pp": 2, "sequence": True, "shard_optimizer": True}},
+            1e-5,
+            marks=pytest.mark.prove,
         ),
     ],
+    ids=["mp on a 910A", "dp on CPU", "dp", "dp, mp and pp"],
 )
-def test_a_rehearsed_layout_gives_the_same_scores(zero_shot, layout):
-    (rows, expected), weights = task(zero_shot), open_toy("llama_tied")
-    config = Config(data={"seq_length": 16}, train={"micro_batch": 1, "precision": "bf16"}, parallel=layout)
-    cloze, layout = ChidTask(rows, config, TOKENIZER), config.parallel
-    objective = SampleScores(cloze.samples, cloze.options)
-    work = partial(compile_scores, config, weights.architecture, objective)
-    ranks = [
-        (world, graph, loaded_interpreter(config, weights, world))
-        for world, graph in on_simulated_ranks(config, range(layout.cards), work)
-    ]
-
-    def sample_scores(batches):
-        runs = [each.run(graph, objective.encode(batches[world.dp_rank], layout.pp)) for world, graph, each in ranks]
-        shares = [Mesh.of(layout).loss_share(world.rank) for world, _, _ in ranks]
-        return sum(share * scores for share, scores in zip(shares, run_together(runs), strict=True) if share)
-
-    assert cloze.score(sample_scores) == expected
+def test_every_rank_of_a_layout_gets_the_same_scores(settings, bound, tmp_path, monkeypatch):
+    config = Config(data={"seq_length": 16}, **settings | {"train": {"micro_batch": 2, **settings.get("train", {})}})
+    expected = expected_logprobs()
+    for name, value in virtual.environment(find_chip(config.chip), 8).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    for scores, logprobs in on_devices(config, partial(scores_on, task(False)[0], task(True)[0]), tmp_path):
+        assert scores == [pytest.approx(task(zero_shot)[1], rel=bound) for zero_shot in (False, True)]
+        np.testing.assert_allclose(logprobs, expected, atol=bound)
+    print(f"\nthe log-probabilities differ by {np.abs(logprobs - expected).max():.1e}")
 
 
 def test_the_first_step_of_the_highest_accuracy_is_the_best_and_is_never_pruned(tmp_path):
