@@ -34,7 +34,8 @@ def kind(annotation) -> str:
 
 def meanings(section: type[Section]) -> dict[str, str]:
     """The docstring under each field. Pydantic could read them, but then every command would wait for that."""
-    statements = ast.parse(inspect.getsource(section)).body[0].body
+    bases = [base for base in section.__mro__ if issubclass(base, Section)]
+    statements = [line for base in bases for line in ast.parse(inspect.getsource(base)).body[0].body]
     return {
         field.target.id: below.value.value
         for field, below in itertools.pairwise(statements)

@@ -1,16 +1,12 @@
 """Progress on standard error. All of it is silent until the command line calls `enable`."""
 
-import functools
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from typing import Protocol
 
 PHASE_SECONDS = 20.0
 LINE_SECONDS = 10.0
@@ -66,68 +62,33 @@ def phase(name: str, announce: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def progress(description: str, total: int | None, done: int = 0) -> Iterator[Advance]:
-    """A bar on a terminal, and plain lines in a log. `done` units were finished earlier."""
-    if not _enabled:
-        yield lambda n=1, status="": None
-    elif sys.stderr.isatty():
-        with _bar(description, total, done) as advance:
-            yield advance
-    else:
-        yield _Lines(description, total, done)
+def progress(description: str, total: int, done: int = 0) -> Iterator[Advance]:
+    """`done` units were finished earlier.
 
-
-@functools.cache
-def _terminal() -> "Console":
-    from rich.console import Console
-
-    return Console(stderr=True)
-
-
-@contextmanager
-def _bar(description: str, total: int | None, done: int) -> Iterator[Advance]:
-    from rich import progress as columns
-    from rich.console import Group
+    A log gets no bar, but a line every `LINE_SECONDS`. Work that gives a status also shows its first and last.
+    """
+    from rich import progress as rich
+    from rich.console import Console, Group
     from rich.live import Live
     from rich.text import Text
 
-    bar = columns.Progress(
-        columns.TextColumn("{task.description}", markup=False),
-        columns.BarColumn(),
-        columns.TaskProgressColumn(),
-        columns.MofNCompleteColumn(),
-        columns.TimeRemainingColumn(elapsed_when_finished=True),
-        console=_terminal(),
-        speed_estimate_period=600,
-    )
-    task = bar.add_task(description, total=total, completed=done)
-    with Live(bar, console=_terminal(), redirect_stdout=False) as live:
+    columns = rich.BarColumn(), rich.TaskProgressColumn(), rich.MofNCompleteColumn()
+    left = rich.TimeRemainingColumn(elapsed_when_finished=True)
+    bar = rich.Progress(rich.TextColumn("{task.description}", markup=False), *columns, left, speed_estimate_period=600)
+    bar.add_task(description, total=total, completed=done)
+    (task,) = bar.tasks
+    live = Live(bar, console=Console(stderr=True), redirect_stdout=False) if _enabled and sys.stderr.isatty() else None
+    shown = time.monotonic()
 
-        def advance(n: int = 1, status: str = "") -> None:
-            bar.advance(task, n)
-            if status:
-                live.update(Group(bar, Text(status)))
+    def advance(n: int = 1, status: str = "") -> None:
+        nonlocal shown
+        bar.advance(task.id, n)
+        if live:
+            live.update(Group(bar, Text(status)) if status else bar)
+        elif time.monotonic() - shown >= LINE_SECONDS or (status and task.completed in (done + n, total)):
+            shown, seconds = time.monotonic(), task.time_remaining
+            remaining = "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"
+            write("  ".join(filter(None, [f"{description} {task.completed:,}/{total:,}", status, remaining])))
 
+    with live or nullcontext():
         yield advance
-
-
-class _Lines:
-    """At most a line every `LINE_SECONDS`. Work that gives a status also shows its first and last."""
-
-    def __init__(self, description: str, total: int | None, done: int) -> None:
-        self.description, self.total = description, total
-        self.first = self.done = done
-        self.started = self.shown = time.monotonic()
-
-    def __call__(self, n: int = 1, status: str = "") -> None:
-        at_an_end = self.done == self.first or self.done + n == self.total
-        self.done += n
-        now = time.monotonic()
-        if now - self.shown < LINE_SECONDS and not (status and at_an_end):
-            return
-        self.shown = now
-        count, left = f"{self.done:,}", ""
-        if self.total and self.done > self.first:
-            seconds = (now - self.started) * max(self.total - self.done, 0) / (self.done - self.first)
-            count, left = f"{count}/{self.total:,}", f"{timedelta(seconds=round(seconds))} left"
-        write("  ".join(part for part in (f"{self.description} {count}", status, left) if part))

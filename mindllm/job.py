@@ -48,7 +48,7 @@ class Job:
         The layout is checked against it.
         """
         model, tokenizer, notes = self.config.model, self.config.tokenizer, []
-        stored = checkpoint.peek_start(self.config)
+        stored = checkpoint.start_architecture(self.config)
         if model.weights and stored is None:
             absent = f"the weights {model.weights} are not on this machine yet"
             if not (model.family and (model.size or model.layers)):

@@ -7,7 +7,7 @@ from mindllm.config import Config
 from mindllm.job import ConfigSource, Job
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import GIB, pool_bytes
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.planning.memory_check import check_state, warn_if_tight
 from mindllm.result import Result
 from mindllm.spec.decoder import parameter_count
@@ -31,7 +31,7 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         parameters, chip = parameter_count(arch), find_chip(settings.chip)
         lines = [f"Model:  {arch.family}, {parameters:,} parameters, {settings.train.precision}", *_layout(settings)]
         if settings.parallel.cards > 1:
-            notes += choose_kernels(settings, arch, chip).notices
+            notes += execution(settings, arch, chip).kernels.notices
         if settings.device != "cpu" and not is_for_inference:  # On a laptop too, `auto` is checked for its cards.
             job.origins.refuse(check_state(settings, arch, chip))
             memory, pool = warn_if_tight(settings, arch, chip).peak, pool_bytes(settings, chip)

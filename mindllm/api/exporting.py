@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +13,9 @@ from mindllm.checkpoint.export import as_llama, check_target, export_adapter, ex
 from mindllm.errors import UserError
 from mindllm.families.family import Format
 from mindllm.job import ConfigSource, Job
+from mindllm.planning.kernels import choose_kernels
 from mindllm.result import Result
+from mindllm.spec.execution import Execution
 
 _TARGETS = ("hf", "mindformers", "llama", "mindir", "peft")
 
@@ -63,7 +66,11 @@ def _export_tensors(job: Job, weights: checkpoint.Weights, to: Format | Literal[
 
 
 def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
-    arch, world = job.architecture_of(weights), job.start()
+    config, arch, world = job.config, job.architecture_of(weights), job.start()
+    if world.size > 1:
+        raise UserError("A MindIR file holds the graph of one device. Start this export without msrun.")
     from mindllm.inference.mindir import export_mindir
 
-    return export_mindir(job.config, arch, world, weights, out)
+    run = Execution(precision=config.train.precision, seq_length=config.data.seq_length)
+    run = replace(run, kernels=choose_kernels(run, arch, world.chip, config.ascend.fused))
+    return export_mindir(arch, run, weights, out)

@@ -34,10 +34,8 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: b
     if references:
         generator = engine.generator(references.count, references.context)
         path = storage.local_path(job.config.output_dir) / PREDICTIONS
-        with storage.atomic_write(path) if engine.world.rank == 0 else open(os.devnull, "wb") as out:
+        with storage.replacing(path) if engine.world.rank == 0 else open(os.devnull, "wb") as out:
             sources = {name: sources[name] | scores for name, scores in references.score(generator, out).items()}
-        if engine.world.rank == 0:
-            storage.push(path)
         files["predictions"] = storage.address(path)
     return evaluation_result(sources, **files)
 

@@ -8,12 +8,14 @@ from functools import partial
 import numpy as np
 import psutil
 
-from mindllm import console, host, runtime
+from mindllm import console, host
 from mindllm.checkpoint import Weights
-from mindllm.config.schema import Config
 from mindllm.errors import RunError
+from mindllm.planning.kernels import CPU_KERNELS
 from mindllm.rehearsal.processes import run_apart
+from mindllm.runtime.setup import start_cpu
 from mindllm.spec.decoder import parameter_count
+from mindllm.spec.execution import Execution
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +49,11 @@ def _logits(weights: Weights, working_folder: str) -> np.ndarray:
     from mindllm.inference.mindir import loaded_logits, random_row
 
     arch, scratch = replace(weights.architecture.bare(), lora=weights.architecture.lora), os.getcwd()
-    settings = {"data": {"seq_length": min(_TOKENS, arch.positions)}, "train": {"mode": "pynative"}}
-    config = Config.model_validate({"device": "cpu", **settings})
-    world = runtime.start(config)
+    run = Execution(kernels=CPU_KERNELS, seq_length=min(_TOKENS, arch.positions))
+    start_cpu()
     os.chdir(working_folder)
     try:
-        forward = loaded_logits(config, arch, world, weights)
+        forward = loaded_logits(arch, run, weights)
     finally:
         os.chdir(scratch)
-    return np.array(forward(random_row(config, arch)).asnumpy())
+    return np.array(forward(random_row(arch, run.seq_length)).asnumpy())

@@ -34,7 +34,7 @@ def boot(
     node = modelarts.ModelArtsNode.here()
     if node.card and not launch.is_under_msrun():
         return Result("The process of this node's first card starts all its workers, so this one has nothing to do.")
-    if not (storage.is_url(config) or os.path.exists(config)) and (_CODE_FOLDER / config).exists():
+    if not storage.may_exist(config) and (_CODE_FOLDER / config).exists():
         config = str(_CODE_FOLDER / config)
     places = {"output_dir": train_url, "model.weights": checkpoint_url}
     overrides = [*(_setting(key, place) for key, place in places.items() if place), *overrides]
@@ -71,7 +71,7 @@ def _data_settings(config: Config, data_url: str) -> Iterator[str]:
         return _setting(key, [source.model_dump() | {"path": path} for source, path in zip(given, paths, strict=True)])
 
     data, tokenizer = config.data, config.tokenizer.path
-    if tokenizer and not (storage.is_url(tokenizer) or is_present(tokenizer)):
+    if tokenizer and not storage.may_exist(tokenizer):
         yield _setting("tokenizer.path", moved(tokenizer))
     held_out = [moved(source.path) for source in data.eval]
     if holds_eval := held_out != [source.path for source in data.eval]:

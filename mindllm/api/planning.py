@@ -16,7 +16,7 @@ from mindllm.planning import check_chip, check_layout, report
 from mindllm.planning.checks import is_partitionable
 from mindllm.planning.chips import CHIPS_VARIABLE, find_chip
 from mindllm.planning.estimate import GIB, HEADROOM, pool_bytes
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.planning.memory_check import other_remedies
 from mindllm.planning.search import Planner, with_layout
 from mindllm.result import Result
@@ -52,7 +52,7 @@ def plan(
         raise UserError(_why_none(job, planner, cards))
     best = layouts[0].config
     own = planner.estimate(settings) if given.parallel.cards == cards and not check_layout(settings, arch) else None
-    notes = [*choose_kernels(best, arch, card).notices, *_notes(planner, best), _ESTIMATE]
+    notes = [*execution(best, arch, card).kernels.notices, *_notes(planner, best), _ESTIMATE]
     if out is not None:
         storage.write_new(out, _as_yaml(best))
 

@@ -28,11 +28,10 @@ def write_report(paths: Sequence[str | os.PathLike[str]], *, out: str | os.PathL
     try:
         if target.exists() and page.SIGNATURE not in _head(target):
             raise UserError(f"{out} exists, and is no earlier report. Choose another --out.")
-        with storage.atomic_write(target) as file:
+        with storage.replacing(target) as file:
             file.write(content)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    storage.push(target)
     return Result(f"Wrote {out}. Open it in a browser.", out=os.fspath(out))
 
 

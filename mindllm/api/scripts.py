@@ -84,7 +84,7 @@ def _append_accuracies(name: str, config: Config, result: Result) -> None:
     path, line = storage.fetch(name), f"{result['weights']} {dev} {test}"
     try:
         earlier = path.read_text("utf-8", "replace") if path.exists() else "checkpoint dev_accuracy test_accuracy\n"
-        storage.write_text(path, f"{earlier}{line}\n")
+        with storage.replacing(path) as file:
+            file.write(f"{earlier}{line}\n".encode())
     except OSError as error:
         raise UserError(f"--result_path: cannot add `{line}` to {name}: {error.strerror}. Name another file.") from None
-    storage.push(path)

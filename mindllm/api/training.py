@@ -1,14 +1,10 @@
 """Training, in this process or under msrun."""
 
-import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from mindllm import checkpoint, data, launch, planning, storage
 from mindllm.job import ConfigSource, Job
 from mindllm.result import Result
-
-logger = logging.getLogger(__name__)
 
 
 def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
@@ -30,7 +26,6 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         prepared = job.prepare(model)
         if world.rank == 0:
             data.publish(settings)
-            _keep_own_config(output.path)
         state = run_training(settings, output, model, prepared, resumed)
     folder = output.checkpoint_address(state.step)
     is_idle = resumed and resumed.step == state.step
@@ -40,15 +35,6 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
         best = {"best_checkpoint": storage.address(kept), "best_accuracy": state.best_accuracy}
         summary += f"\nThe best, with a held-out accuracy of {state.best_accuracy:.2%}, is {best['best_checkpoint']}"
     return Result(summary, step=state.step, loss=state.loss, checkpoint=folder, **best)
-
-
-def _keep_own_config(folder: Path) -> None:
-    """A run writes its resolved config.yaml. One that is there before any run is the user's."""
-    own, copy = folder / "config.yaml", folder / "config.original.yaml"
-    if own.is_file() and not (copy.exists() or storage.is_file(folder / checkpoint.history.METRICS)):
-        storage.copy_file(own, copy)
-        storage.push(copy)
-        logger.warning("The run replaces %s, so yours is kept as %s.", storage.address(own), copy.name)
 
 
 def launch_training(

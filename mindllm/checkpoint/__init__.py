@@ -3,30 +3,9 @@
 from mindllm.checkpoint.history import latest_checkpoint
 from mindllm.checkpoint.initial import InitialWeights
 from mindllm.checkpoint.native import Checkpoint, open_checkpoint, write_manifest, write_part
-from mindllm.checkpoint.resolve import open_weights, peek_architecture
+from mindllm.checkpoint.resolve import open_weights, stored_architecture
 from mindllm.checkpoint.saver import Saver
-from mindllm.checkpoint.start import InitialState, OpenModel, open_start, peek_start
+from mindllm.checkpoint.start import InitialState, OpenModel, open_start, start_architecture
 from mindllm.checkpoint.transforms import adapt, for_inference
 from mindllm.formats.arrays import DamagedFile
 from mindllm.formats.weights import Base, Weights
-
-__all__ = [
-    "Base",
-    "Checkpoint",
-    "DamagedFile",
-    "InitialState",
-    "InitialWeights",
-    "OpenModel",
-    "Saver",
-    "Weights",
-    "adapt",
-    "for_inference",
-    "latest_checkpoint",
-    "open_checkpoint",
-    "open_start",
-    "open_weights",
-    "peek_architecture",
-    "peek_start",
-    "write_manifest",
-    "write_part",
-]

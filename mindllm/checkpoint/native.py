@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -134,7 +134,7 @@ def write_manifest(
         content = (folder / name).read_bytes()
         files[name] = {"bytes": len(content), "checksum": checksum(content)}
     slices = [entry for part in parts for entry in part["slices"]]
-    body: dict[str, Any] = {"step": step, "architecture": asdict(arch), "state": state, "files": files}
+    body: dict[str, Any] = {"step": step, "architecture": arch.as_json(), "state": state, "files": files}
     body |= {"slices": slices, "base": base and base.model_dump()}
     try:
         _sharded_arrays(folder, arch, _Manifest.model_validate(body))

@@ -4,14 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from mindllm import storage
-from mindllm.checkpoint.history import CHECKPOINTS, complete_folders
+from mindllm.checkpoint import history
 from mindllm.checkpoint.native import MANIFEST
-from mindllm.checkpoint.transforms import adapted_architecture
-from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.formats import mindformers
 from mindllm.formats.companions import FETCHED
-from mindllm.formats.hf_config import CONFIG, parse_architecture, read_description
+from mindllm.formats.hf_config import parse_architecture
 from mindllm.spec.architecture import Architecture
 from mindllm.storage.parsing import wrap_errors
 
@@ -45,33 +43,20 @@ def fetch_weights(name: str) -> Path:
     return path
 
 
-def peek_checkpoint(name: str) -> Architecture | None:
+def recorded_architecture(name: str) -> Architecture | None:
     """From the manifest of a checkpoint, or of a run's newest, if there is one and this machine can look."""
     with suppress(storage.NoAccess):
         folder = _folder(storage.local_path(name))
-        run = folder.parent if folder.name == CHECKPOINTS else folder
-        for home in (folder, *reversed(complete_folders(run).values())):
-            if storage.is_file(home / MANIFEST):
-                return _recorded(storage.fetch(home / MANIFEST))
+        for home in (folder, *reversed(history.complete_folders(_run_of(folder)).values())):
+            if history.is_complete(home):
+                with wrap_errors(f"{storage.address(home / MANIFEST)} describes no checkpoint", "Restore a copy."):
+                    return parse_architecture(storage.read_json(storage.fetch(home / MANIFEST))["architecture"])
     return None
 
 
-def peek_remote(name: str, model: ModelConfig) -> Architecture | None:
-    """From a config.json or a manifest alone. None if there is neither, or if this machine cannot look."""
-    if recorded := peek_checkpoint(name):
-        return adapted_architecture(recorded, model)
-    try:
-        config = storage.fetch(_folder(storage.local_path(name)) / CONFIG)
-    except storage.NoAccess:
-        return None
-    is_described = config.is_file() and not (model.family and name.endswith(mindformers.SUFFIX))
-    return adapted_architecture(read_description(config, model), model) if is_described else None
+def _run_of(path: Path) -> Path:
+    return path.parent if path.name == history.CHECKPOINTS else path
 
 
 def _folder(path: Path) -> Path:
     return path.parent if storage.is_file(path) else path
-
-
-def _recorded(manifest: Path) -> Architecture:
-    with wrap_errors(f"{storage.address(manifest)} describes no checkpoint", "Restore a copy."):
-        return parse_architecture(storage.read_json(manifest)["architecture"])

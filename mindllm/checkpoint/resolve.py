@@ -7,8 +7,8 @@ from pathlib import Path
 from mindllm import storage
 from mindllm.checkpoint import history
 from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
-from mindllm.checkpoint.remote import fetch_weights, peek_remote
-from mindllm.checkpoint.transforms import adapt, adapted_architecture
+from mindllm.checkpoint.remote import _folder, _run_of, fetch_weights, recorded_architecture
+from mindllm.checkpoint.transforms import adapt
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.formats import huggingface, mindformers, peft
@@ -47,21 +47,22 @@ def open_stored(name: str, model: ModelConfig) -> Weights:
 
 def newest_in(path: Path) -> Checkpoint | None:
     """`path` is a run's output folder, or its folder of checkpoints."""
-    return history.latest_checkpoint(path.parent if path.name == history.CHECKPOINTS else path, verify=lambda _: None)
+    return history.latest_checkpoint(_run_of(path), verify=lambda _: None)
 
 
-def peek_architecture(name: str, model: ModelConfig) -> Architecture | None:
-    """What `open_weights` would find, with no download. None if neither the weights nor their config are here yet."""
-    if storage.is_url(name):
-        return peek_remote(name, model)
-    path = storage.local_path(name)
-    if huggingface.is_hub_id(name):
-        config = huggingface.cached_config(name)
-    else:
+def stored_architecture(name: str, model: ModelConfig) -> Architecture | None:
+    """With no download of tensors. None if neither the weights nor a file that describes them is within reach."""
+    path, is_hub_id = storage.local_path(name), huggingface.is_hub_id(name)
+    if not (is_hub_id or storage.is_url(name)):
         with suppress(_NoWeights):
-            return adapted_architecture(_open(path, model).architecture, model)
-        config = path / CONFIG
-    return adapted_architecture(read_description(config, model), model) if config and config.is_file() else None
+            return _open(path, model).architecture
+    if recorded := recorded_architecture(name):
+        return recorded
+    with suppress(storage.NoAccess):
+        config = huggingface.cached_config(name) if is_hub_id else storage.fetch(_folder(path) / CONFIG)
+        if config and config.is_file() and not (model.family and name.endswith(mindformers.SUFFIX)):
+            return read_description(config, model)
+    return None
 
 
 def _open(path: Path, model: ModelConfig) -> Weights:

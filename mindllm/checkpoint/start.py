@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from mindllm.checkpoint import history
 from mindllm.checkpoint.initial import InitialWeights
 from mindllm.checkpoint.native import Checkpoint, open_checkpoint
 from mindllm.checkpoint.remote import fetch_weights
-from mindllm.checkpoint.resolve import newest_in, open_stored, open_weights, peek_architecture
+from mindllm.checkpoint.resolve import newest_in, open_stored, open_weights, stored_architecture
 from mindllm.checkpoint.transforms import adapt, adapted_architecture
-from mindllm.config.lora import LoraConfig
+from mindllm.config.lora import Lora, LoraConfig
 from mindllm.config.model import ModelConfig
 from mindllm.config.schema import Config
 from mindllm.errors import UserError
@@ -22,7 +23,7 @@ from mindllm.formats import huggingface, mindformers, peft
 from mindllm.formats.adapters import Adapter
 from mindllm.formats.arrays import DamagedFile
 from mindllm.formats.weights import Base, Weights, fingerprint
-from mindllm.spec.architecture import Architecture, Lora
+from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import logical_tensors
 from mindllm.spec.params import Region, TensorSource
 from mindllm.tokenizers import Tokenizer
@@ -78,14 +79,14 @@ def open_start(config: Config, newest: Weights | None = None) -> Weights | None:
     return adapt(weights, model)
 
 
-def peek_start(config: Config) -> Architecture | None:
+def start_architecture(config: Config) -> Architecture | None:
     """The architecture that `open_start` would find, as far as it is known with no download."""
     model, lora = config.model, config.lora
-    arch = peek_architecture(model.weights, model) if model.weights else None
+    stored = stored_architecture(model.weights, model) if model.weights else None
+    arch = stored and adapted_architecture(stored, model)
     if not (lora and lora.weights):
         return arch
-    is_here = not storage.is_url(lora.weights) and storage.local_path(lora.weights).exists()
-    if (model.weights or model.family) and not is_here:
+    if (model.weights or model.family) and not os.path.exists(os.path.expanduser(lora.weights)):
         return arch
     path = _adapter_path(lora.weights)
     if own := _own_adapter(path, model):

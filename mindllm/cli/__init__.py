@@ -1,5 +1,3 @@
 """The `mindllm` command: arguments in, exit code out."""
 
 from mindllm.cli.run import main
-
-__all__ = ["main"]

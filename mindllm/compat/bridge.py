@@ -1,8 +1,9 @@
 """Importing this module registers our decoder with MindFormers 1.9, so that its own `Trainer` can train it."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import mindspore as ms
 import numpy as np
@@ -10,12 +11,18 @@ from mindformers.models import PretrainedConfig, PreTrainedModel
 from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 from mindformers.wrapper import MFTrainOneStepCell
 from mindspore import Tensor, ops
+from pydantic import BeforeValidator
 
 from mindllm import checkpoint
 from mindllm.checkpoint.export import export_weights
 from mindllm.compat.mindformers_keys import PRECISIONS
+from mindllm.config.cluster import FusedConfig
 from mindllm.config.document import Document
 from mindllm.config.loading import validate
+from mindllm.config.model import ModelConfig
+from mindllm.config.section import Section
+from mindllm.config.training import Precision
+from mindllm.config.values import Count, Rows, Seed
 from mindllm.data.types import IGNORE
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
@@ -23,12 +30,23 @@ from mindllm.families.family import Format
 from mindllm.formats.arrays import InMemory
 from mindllm.objectives import LanguageModel
 from mindllm.planning.chips import chip_of_soc
+from mindllm.planning.kernels import choose_kernels
 from mindllm.runtime._mindspore import soc_name
+from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import assign, read
 from mindllm.runtime.partitioner import is_split_by_others
-from mindllm.runtime.world import World
 from mindllm.spec.decoder import decoder_spec
+from mindllm.spec.execution import Execution
 from mindllm.spec.params import WEIGHTS
+from mindllm.spec.placement import shards
+
+
+class _ModelKeys(Section):
+    model: ModelConfig
+    seq_length: Count
+    batch_size: Rows
+    compute_dtype: Annotated[Precision, BeforeValidator(lambda name: PRECISIONS.get(name, name))]
+    seed: Seed
 
 
 @MindFormerRegister.register(MindFormerModuleType.CONFIG)
@@ -63,26 +81,20 @@ class MindllmForCausalLM(PreTrainedModel):
         if is_split_by_others():
             raise UserError("The bridge runs on one device or data-parallel. For other layouts, use `mindllm train`.")
         dataset = getattr(config, "dataset_config", None)  # the Trainer adds it, with the batch size filled in
-        rows, length = dataset["batch_size"] if dataset else config.batch_size, config.seq_length
-        values = {
-            "seed": config.seed,
-            "model": config.model,
-            "data": {"seq_length": length, "packing": False, "mask": "segments"},
-            "train": {"global_batch": rows, "precision": PRECISIONS.get(config.compute_dtype, config.compute_dtype)},
-        }
-        settings, _ = validate("model.model_config", [Document(values)])
-        stored = checkpoint.open_start(settings)
-        arch = resolve_architecture(settings.model, stored=stored.architecture if stored else None)
+        values = {key: getattr(config, key) for key in _ModelKeys.model_fields}
+        values |= {"batch_size": dataset["batch_size"]} if dataset else {}
+        keys, _ = validate(_ModelKeys, "model.model_config", [Document(values)])
+        rows, length = keys.batch_size, keys.seq_length
+        stored = checkpoint.open_weights(keys.model.weights, keys.model) if keys.model.weights else None
+        arch = resolve_architecture(keys.model, stored=stored.architecture if stored else None)
         if lacked := "experts" if arch.experts else arch.training_only_layers:
             raise UserError(f"The bridge cannot train {lacked}. For those, use `mindllm train`.")
-        world = World(chip=chip_of_soc(soc_name()) if ms.get_context("device_target") == "Ascend" else None)
-        self.ctx, self.arch, self.shards = world.build_context(settings, arch), arch, world.shards(settings, arch)
-        self.decoder, self.source = (
-            LanguageModel(arch).model(decoder_spec(arch), self.ctx),
-            stored.folder if stored else None,
-        )
-        assign(self.ctx.parameters, world.weights(settings, arch, checkpoint.InitialState(stored, arch, settings.seed)))
-
+        chip = chip_of_soc(soc_name()) if ms.get_context("device_target") == "Ascend" else None
+        run = Execution(precision=keys.compute_dtype, micro_batch_size=rows, seq_length=length)
+        spec, run = decoder_spec(arch), replace(run, kernels=choose_kernels(run, arch, chip, FusedConfig()))
+        self.ctx, self.arch, self.shards = BuildContext.of(spec, run, seed=keys.seed), arch, shards(spec, run.mesh, 0)
+        self.decoder, self.source = LanguageModel(arch).model(spec, self.ctx), stored.folder if stored else None
+        assign(self.ctx.parameters, self.ctx.weights(spec, checkpoint.InitialState(stored, arch, keys.seed)))
         self.pad_id, self.has_dropout = config.pad_token_id, arch.dropout > 0
         self.positions = Tensor(np.tile(np.arange(length, dtype=np.int32), (1, rows)))
         self.ones = Tensor(np.ones((1, rows * length), np.int32))

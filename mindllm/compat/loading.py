@@ -57,7 +57,7 @@ def translate(path: Source, overrides: Sequence[str] = ()) -> Translation:
     files, changes = read_with_bases(path), [read_override(override) for override in overrides]
     whole = _joined(files)
     if (kind := _kind(whole)) is None:
-        return Translation(*validate(str(path), [*files, *changes]))
+        return Translation(*validate(Config, str(path), [*files, *changes]))
     table, translator = kind
     recipe = Recipe(str(path), table, whole, changes)
     for key, rule in table.items():
@@ -67,7 +67,7 @@ def translate(path: Source, overrides: Sequence[str] = ()) -> Translation:
     recipe.raise_mistakes()
     repeats = [f"{message} The last one counts." for file in files for message in file.duplicates[:MAX_MISTAKES]]
     return Translation(
-        *validate(str(path), [recipe.translated, *recipe.native]), recipe, mode, repeats + recipe.warnings
+        *validate(Config, str(path), [recipe.translated, *recipe.native]), recipe, mode, repeats + recipe.warnings
     )
 
 

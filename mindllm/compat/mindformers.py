@@ -6,9 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mindllm import storage
-from mindllm.checkpoint import history, open_checkpoint
-from mindllm.checkpoint.remote import peek_checkpoint
-from mindllm.checkpoint.resolve import newest_in
+from mindllm.checkpoint import history
+from mindllm.checkpoint.remote import recorded_architecture
 from mindllm.compat.mindformers_keys import SAVING, TRAINING_MODES, M
 from mindllm.compat.mindformers_model import translate_model
 from mindllm.compat.mindformers_training import translate_layout, translate_training
@@ -94,13 +93,8 @@ def _weights(recipe: Recipe, output_dir: str, mode: str) -> None:
 
 def _is_our_adapter(name: str) -> bool:
     """MindFormers saves a model with its adapter. We save the adapter alone, which knows where its base is."""
-    if storage.is_url(name):
-        arch = None if name.endswith(".ckpt") else peek_checkpoint(name)
-        return arch is not None and arch.lora is not None
-    if not (path := storage.local_path(name)).is_dir():
-        return False
-    checkpoint = open_checkpoint(path) if history.is_complete(path) else newest_in(path)
-    return checkpoint is not None and checkpoint.architecture.lora is not None
+    arch = None if name.endswith(".ckpt") else recorded_architecture(name)
+    return arch is not None and arch.lora is not None
 
 
 def _data(recipe: Recipe, mode: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from mindllm import storage
 from mindllm.compat.mindformers_keys import CLASSES, PET, PRECISIONS, M
 from mindllm.compat.recipe import Recipe, set_shape
-from mindllm.spec.architecture import RopeScaling
+from mindllm.config.model import RopeScaling
 from mindllm.storage.parsing import layer_pattern
 
 _SOURCES = {
@@ -64,7 +64,7 @@ def _llama(recipe: Recipe, shape: dict[str, Any], length: int) -> dict[str, Any]
 
 def _rope(recipe: Recipe, length: int) -> dict[str, Any]:
     theta, method, key = recipe[f"{M}theta"], recipe[f"{M}extend_method"], f"{M}scaling_factor"
-    scaling = None
+    scaling = None  # It is validated with the translated config, where a mistake gets its place.
     if method == "LLAMA3":
         names = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
         factor, low, high, original = values = [recipe[f"{key}.{name}"] for name in names]
@@ -72,13 +72,13 @@ def _rope(recipe: Recipe, length: int) -> dict[str, Any]:
             recipe.refuse(key, f"with LLAMA3, it is a block of {', '.join(names)}.")
         else:
             limits = {"low_frequency_factor": low, "high_frequency_factor": high, "original_positions": int(original)}
-            scaling = RopeScaling(kind="llama3", factor=factor, **limits)
+            scaling = RopeScaling.model_construct(kind="llama3", factor=factor, **limits)
     elif method in ("PI", "NTK"):
         factor = recipe[key] or max(length / (recipe[f"{M}pretrain_seqlen"] or length), 1.0)
         if method == "NTK":
             theta *= factor
         elif factor != 1:
-            scaling = RopeScaling(kind="linear", factor=factor)
+            scaling = RopeScaling.model_construct(kind="linear", factor=factor)
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 
@@ -110,7 +110,7 @@ def _tokenizer(recipe: Recipe, mode: str) -> None:
     if path and kind.lower() == "llama3tokenizer" and path.endswith(".model"):  # tiktoken's format
         path = os.path.join(os.path.dirname(path), "tokenizer.json")
     is_needed = mode == "predict" or recipe.is_overridden(key)
-    if path is None or is_needed or storage.is_url(path) or os.path.exists(os.path.expanduser(path)):
+    if path is None or is_needed or storage.may_exist(path):
         recipe.set("tokenizer.path", path, key)
     else:
         recipe.warn(key, f"there is no {path}. Only generation needs a tokenizer, so the run goes on without it.")

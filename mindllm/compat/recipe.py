@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -59,8 +58,7 @@ class Recipe:
     def existing_path(self, key: str) -> str | None:
         """The value of a key if it is a URL or a path that exists. Otherwise the key does not count as read."""
         path = self.peek(key)
-        exists = isinstance(path, str) and (storage.is_url(path) or os.path.exists(os.path.expanduser(path)))
-        return self[key] if exists else None
+        return self[key] if isinstance(path, str) and storage.may_exist(path) else None
 
     def is_overridden(self, key: str) -> bool:
         return key in self._overridden

@@ -2,5 +2,3 @@
 
 from mindllm.config.loading import dump_config
 from mindllm.config.schema import Config
-
-__all__ = ["Config", "dump_config"]

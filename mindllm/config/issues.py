@@ -62,13 +62,13 @@ def blocks(annotation: Any) -> list[type[Section]]:
     return [annotation] if isinstance(annotation, type) and issubclass(annotation, Section) else []
 
 
-def explain(error: ValidationError, values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+def explain(error: ValidationError, values: dict[str, Any], schema: type[Section]) -> Iterator[tuple[Key, str]]:
     """One message for each wrong key. A key that takes several types fails once for each, and these are joined."""
     by_key: dict[Key, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key(detail, values), []).append(detail)
     parents = {key[:size] for key in by_key for size in range(len(key))}
-    return ((key, _message(key, details)) for key, details in by_key.items() if key not in parents)
+    return ((key, _message(key, details, schema)) for key, details in by_key.items() if key not in parents)
 
 
 def _key(detail: ErrorDetails, values: Any) -> Key:
@@ -84,10 +84,10 @@ def _key(detail: ErrorDetails, values: Any) -> Key:
     return tuple(key)
 
 
-def _message(key: Key, details: list[ErrorDetails]) -> str:
+def _message(key: Key, details: list[ErrorDetails], schema: type[Section]) -> str:
     for detail in details:
         if detail["type"] == "extra_forbidden":
-            return f"unknown key. {_suggestion(key)}"
+            return f"unknown key. {_suggestion(key, schema)}"
         if detail["type"] == "missing":
             return "an item of this list is missing." if isinstance(detail["loc"][-1], int) else "this key is required."
     return wrong_value(details)
@@ -119,13 +119,17 @@ def _shown(value: Any) -> str:
     return "nothing" if value in (None, "") else f"`{brief(value, 60)}`"
 
 
-def _suggestion(key: Key) -> str:
+def _suggestion(key: Key, schema: type[Section]) -> str:
     *parents, name = (part for part in key if isinstance(part, str))
-    parent, known = ".".join(parents), [path for path, _ in fields()]
+    known, block = [path for path, _ in fields(schema)], schema
     if "." in name and ".".join([*parents, name]) in known:
         return "In a file, write nested blocks; dotted keys are for the command line."
-    siblings = {path.rpartition(".")[2]: path for path in known if path.rpartition(".")[0] == parent}
-    anywhere = {path.rpartition(".")[2]: path for path in reversed(known)} | _SYNONYMS | siblings
+    for part in parents:
+        if part in block.model_fields:  # or else a name that the user chose, such as a chip's
+            block = blocks(block.model_fields[part].annotation)[0]
+    siblings = {sibling: ".".join([*parents, sibling]) for sibling in block.model_fields}
+    elsewhere = {path.rpartition(".")[2]: path for path in reversed(known)}
+    anywhere = elsewhere | {other: path for other, path in _SYNONYMS.items() if path in known} | siblings
     for names, cutoff in ((siblings, 0.85), (anywhere, 0.8), (siblings, 0.6)):
         if nearest := difflib.get_close_matches(name[:60].lower(), names, n=1, cutoff=cutoff):
             return f"Did you mean `{names[nearest[0]]}`?"

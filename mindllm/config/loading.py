@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -16,7 +16,10 @@ from mindllm import storage
 from mindllm.config.document import Document, Key, dotted, read_file, read_override
 from mindllm.config.issues import explain
 from mindllm.config.schema import Config
+from mindllm.config.section import Section
 from mindllm.errors import UserError, brief
+
+Schema = TypeVar("Schema", bound=Section)
 
 MAX_FILES = 64
 MAX_MISTAKES = 20  # that are listed
@@ -68,7 +71,7 @@ def read_with_bases(path: str | os.PathLike[str]) -> list[Document]:
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> tuple[Config, Origins]:
-    return validate("config", [Document(config.model_dump(mode="json")), *map(read_override, overrides)])
+    return validate(Config, "config", [Document(config.model_dump(mode="json")), *map(read_override, overrides)])
 
 
 def dump_config(config: Config) -> str:
@@ -97,7 +100,7 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, not any(isinstance(item, dict) for item in sequence))
 
 
-def validate(file: str, layers: Sequence[Document]) -> tuple[Config, Origins]:
+def validate(schema: type[Schema], file: str, layers: Sequence[Document]) -> tuple[Schema, Origins]:
     values: dict[str, Any] = {}
     places: dict[Key, str] = {}
     for layer in layers:
@@ -107,9 +110,9 @@ def validate(file: str, layers: Sequence[Document]) -> tuple[Config, Origins]:
     origins = Origins(file, places)
     messages: Iterable[str] = (message for layer in layers for message in layer.duplicates)
     try:
-        config = Config.model_validate(values)
+        config = schema.model_validate(values)
     except ValidationError as error:
-        messages = itertools.chain(messages, itertools.starmap(origins.describe, explain(error, values)))
+        messages = itertools.chain(messages, itertools.starmap(origins.describe, explain(error, values, schema)))
     raise_all(messages)
     return config, origins
 
@@ -122,7 +125,7 @@ def _with_bases(path: Path, children: tuple[Path, ...], visited: list[Path]) -> 
     for base in bases if isinstance(bases, list) else [bases]:
         if not isinstance(base, str):
             raise UserError(f"{place}: base_config: expected a file name, or a list of them.")
-        beside = storage.fetch(base if storage.is_url(base) else path.parent / os.path.expanduser(base))
+        beside = storage.fetch(path.parent / storage.local_path(base))
         candidates = [beside, Path(base)]
         found = next((candidate for candidate in candidates if os.path.isfile(candidate)), None)
         if found is None:

@@ -8,7 +8,7 @@ from mindllm.config.section import Section
 from mindllm.config.values import BelowOne, Count, Factor, Location, NonNegative, Positive
 
 
-class RopeScalingConfig(Section):
+class RopeScaling(Section):
     kind: Literal["linear", "llama3"]
     """`linear` stretches every wavelength, and `llama3` only the long ones."""
     factor: Factor
@@ -52,7 +52,7 @@ class ModelConfig(Section):
     """The epsilon of every norm. Default: the preset's, else the family's."""
     rope_theta: Positive | None = None
     """The base of RoPE's wavelengths. Default: the preset's, else the family's."""
-    rope_scaling: RopeScalingConfig | None = None
+    rope_scaling: RopeScaling | None = None
     """Stretches RoPE to a longer context. Default: the preset's."""
     experts: Count | None = Field(None, ge=2)
     """For `gpt_moe`: the experts in every second layer. Default: the preset's, else 4."""

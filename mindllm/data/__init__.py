@@ -10,22 +10,3 @@ from mindllm.data.report import Report
 from mindllm.data.synthetic import synthetic_batch
 from mindllm.data.types import Batch
 from mindllm.data.vocabulary import open_tokenizer
-
-__all__ = [
-    "Batch",
-    "Dataset",
-    "PreparedData",
-    "Preview",
-    "Report",
-    "check_data",
-    "collate",
-    "eval_batches",
-    "open_tokenizer",
-    "prepare",
-    "publish",
-    "show",
-    "synthetic_batch",
-    "tokenizer_is_here",
-    "train_batches",
-    "train_dataset",
-]

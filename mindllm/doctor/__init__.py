@@ -1,5 +1,3 @@
 """Checks of a machine: versions, and a short real trial of its devices."""
 
 from mindllm.doctor.report import examine
-
-__all__ = ["examine"]

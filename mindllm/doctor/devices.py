@@ -14,7 +14,7 @@ from mindllm.doctor.trial import RankTrial, on_devices, run_trial, try_operators
 from mindllm.errors import RunError, UserError
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import GIB
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.rehearsal.costs import compile_report
 from mindllm.rehearsal.reference import for_comparison, one_device
 from mindllm.rehearsal.shrink import changed, describe, shrink
@@ -64,7 +64,7 @@ class Examination:
         if not self.cards:
             yield Finding("kernels", "skipped", "the fused kernels need a card")
             return
-        chosen = choose_kernels(self.config, self.arch, find_chip(self.config.chip))
+        chosen = execution(self.config, self.arch, find_chip(self.config.chip)).kernels
         yield from (Finding("kernels", "skipped", notice) for notice in chosen.notices)
         names = [name for name in FusedConfig.model_fields if getattr(chosen, name)]
         if not names:

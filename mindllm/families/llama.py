@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from mindllm.config.model import RopeScaling
 from mindllm.families import baichuan
 from mindllm.families.family import Family, HfConfig, positive, require
 from mindllm.families.naming import Naming, linear
-from mindllm.spec.architecture import Architecture, RopeScaling
+from mindllm.spec.architecture import Architecture
 
 LLAMA2_7B = replace(baichuan.SEVEN_B, family="llama", vocab=32000, norm_eps=1e-5)
 LLAMA3_8B = replace(

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from mindllm import extensions
-from mindllm.config.lora import LoraConfig
+from mindllm.config.lora import Lora, LoraConfig
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.families.baichuan import BAICHUAN
@@ -20,7 +20,7 @@ from mindllm.families.gpt2 import GPT2
 from mindllm.families.gpt_moe import GPT_MOE
 from mindllm.families.llama import LLAMA
 from mindllm.families.qwen2 import QWEN2
-from mindllm.spec.architecture import TRAINING_OPTIONS, Architecture, Lora, RopeScaling
+from mindllm.spec.architecture import TRAINING_OPTIONS, Architecture
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
 FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, BLOOM, GPT_MOE)}
@@ -62,14 +62,13 @@ def resolve_architecture(
     lora: LoraConfig | None = None,
 ) -> Architecture:
     """The architecture to build: that of the stored weights, else a preset, with the block's keys on top."""
-    given = model.model_dump(include=set(Architecture.__dataclass_fields__), exclude_none=True)
-    if "rope_scaling" in given:
-        given["rope_scaling"] = RopeScaling(**given["rope_scaling"])
+    given = {key: value for key, value in model if key in Architecture.__dataclass_fields__ and value is not None}
     arch = _from_keys(model, given, tokenizer_vocab) if stored is None else _from_stored(model, given, stored)
     if not find_family(arch.family).smallest.experts and (keys := given.keys() & _EXPERT_KEYS):
         raise UserError(f"model.{min(keys)}: {arch.family} has no experts. Remove this key, or choose gpt_moe.")
     if lora is not None:  # a stored adapter keeps its own shape
-        arch = replace(arch, lora=replace(arch.lora or _adapters(lora), dropout=lora.dropout))
+        shape = arch.lora or Lora(rank=lora.rank, alpha=lora.alpha, targets=tuple(sorted(set(lora.targets))))
+        arch = replace(arch, lora=shape.model_copy(update={"dropout": lora.dropout}))
     check_shape(arch)
     if tokenizer_vocab is not None and tokenizer_vocab > arch.vocab:
         remedy = "grow the embedding and head" if stored else "hold them all"
@@ -94,10 +93,6 @@ def check_shape(arch: Architecture) -> None:
         raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {arch.head_size}.")
     if arch.experts and not arch.expert_layers:
         raise UserError("Experts sit in every second layer, so model.layers must be at least 2.")
-
-
-def _adapters(lora: LoraConfig) -> Lora:
-    return Lora(rank=lora.rank, alpha=lora.alpha, targets=tuple(sorted(set(lora.targets))))
 
 
 def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int | None) -> Architecture:

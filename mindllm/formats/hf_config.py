@@ -2,14 +2,13 @@
 
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from mindllm import storage
-from mindllm.config.lora import LoraConfig
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError, brief
 from mindllm.families import FAMILIES, family_names, find_family
@@ -38,7 +37,7 @@ def read_description(path: Path, model: ModelConfig) -> Architecture:
             raise UserError(f"{path}: its `{RECORD}` entry is not of version {_RECORD_VERSION}, so upgrade mindllm.")
         family = _family(path, config, record.get("family") or model.family)
         fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
-        return parse_architecture(asdict(replace(family.smallest, **fields)))
+        return parse_architecture(replace(family.smallest, **fields).as_json())
 
 
 def describe(arch: Architecture) -> dict[str, Any]:
@@ -60,12 +59,10 @@ def describe(arch: Architecture) -> dict[str, Any]:
 
 def parse_architecture(fields: dict[str, Any]) -> Architecture:
     """Raises ValueError for fields from a file that make no architecture."""
-    arch = TypeAdapter(Architecture).validate_json(json.dumps(fields), strict=True)
+    arch = TypeAdapter(Architecture).validate_json(json.dumps(fields))
     # A file is held to the ranges of the blocks that could have made it.
-    block = {key: value for key, value in asdict(arch).items() if key in ModelConfig.model_fields}
+    block = {key: value for key, value in vars(arch).items() if key in ModelConfig.model_fields}
     ModelConfig.model_validate(block | {"experts": arch.experts or None})
-    if arch.lora:
-        LoraConfig.model_validate(asdict(arch.lora))
     if arch.family not in FAMILIES and arch.family not in family_names():
         raise ValueError(f"there is no family {arch.family!r}; if a package adds it, install that")
     try:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mindllm import storage
+from mindllm.config.lora import Lora
 from mindllm.errors import UserError, brief
 from mindllm.families.family import positive, require
 from mindllm.formats.adapters import Adapter, Factors, adaptable_layers, logical_adapter, read_factors, stored_factors
@@ -14,7 +15,7 @@ from mindllm.formats.safetensors import open_safetensors, write_safetensors
 from mindllm.formats.tables import naming_for
 from mindllm.formats.torch import open_torch
 from mindllm.formats.weights import Base, Weights
-from mindllm.spec.architecture import Architecture, Lora
+from mindllm.spec.architecture import Architecture
 from mindllm.storage.parsing import layer_pattern, wrap_errors
 
 CONFIG = "adapter_config.json"

@@ -23,7 +23,7 @@ class InferenceEngine:
         self._spec, self._ctx = decoder_spec(arch), world.build_context(config, arch)
         self._evaluator = Evaluator(self._spec, self._ctx, config, world)
         # Read once, after the first graph has compiled and so has cut the parameters to this rank's shapes.
-        self._unread = world.weights(config, arch, source)
+        self._unread = self._ctx.weights(self._spec, source)
 
     def score(self, rows: Dataset, tokenizer: Tokenizer) -> dict[str, float]:
         scoring = self._evaluator.scoring(rows, tokenizer)

@@ -9,14 +9,13 @@ from mindspore import Tensor, nn, ops
 
 from mindllm import console
 from mindllm.checkpoint.export import filling
-from mindllm.config.schema import Config
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError
 from mindllm.nn.decoder import CausalLM
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import assign
-from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import DecoderSpec, decoder_spec, parameter_count
+from mindllm.spec.execution import DTYPE_BYTES, Execution
 from mindllm.spec.params import TensorSource
 
 _TOLERANCE = 1e-5  # of the largest logit
@@ -36,29 +35,25 @@ class Logits(CausalLM):
         return ops.reshape(self.logits(hidden_states), self.shape)
 
 
-def loaded_logits(config: Config, arch: Architecture, world: World, source: TensorSource) -> Logits:
-    """For one sequence of `data.seq_length` tokens, of which no expert drops any."""
-    train = config.train.model_copy(update={"micro_batch": 1})  # the choice of kernels depends on it
-    ctx = replace(
-        world.build_context(config.model_copy(update={"train": train}), arch), mask="segments", isolates_samples=False
-    )
-    forward = Logits(decoder_spec(replace(arch, capacity_factor=max(arch.experts, 1))), ctx.for_inference())
-    assign(ctx.parameters, world.weights(config, arch, source))
+def loaded_logits(arch: Architecture, run: Execution, source: TensorSource) -> Logits:
+    """On one device. No expert drops a token."""
+    spec = decoder_spec(replace(arch, capacity_factor=max(arch.experts, 1)))
+    ctx = BuildContext.of(spec, run).for_inference()
+    forward = Logits(spec, ctx)
+    assign(ctx.parameters, ctx.weights(spec, source))
     return forward
 
 
-def random_row(config: Config, arch: Architecture) -> Tensor:
-    return Tensor(np.random.default_rng(0).integers(arch.vocab, size=(1, config.data.seq_length), dtype=np.int32))
+def random_row(arch: Architecture, length: int) -> Tensor:
+    return Tensor(np.random.default_rng(0).integers(arch.vocab, size=(1, length), dtype=np.int32))
 
 
-def export_mindir(config: Config, arch: Architecture, world: World, source: TensorSource, out: Path) -> Path:
-    """Writes the graph for one row of `data.seq_length` tokens, loads it again and compares logits."""
-    if world.size > 1:
-        raise UserError("A MindIR file holds the graph of one device. Start this export without msrun.")
-    ids = random_row(config, arch)
-    with filling(out, parameter_count(arch) * (4 if config.train.precision == "fp32" else 2)):
+def export_mindir(arch: Architecture, run: Execution, source: TensorSource, out: Path) -> Path:
+    """Writes the graph for one row, loads it again and compares logits."""
+    ids = random_row(arch, run.seq_length)
+    with filling(out, parameter_count(arch) * DTYPE_BYTES[run.precision]):
         with console.phase(f"Writing {out}"):
-            forward = loaded_logits(config, arch, world, source)
+            forward = loaded_logits(arch, run, source)
             expected = forward(ids).asnumpy()
             out.mkdir(parents=True, exist_ok=True)
             ms.export(forward, ids, file_name=str(out / "model"), file_format="MINDIR")

@@ -3,14 +3,3 @@
 from mindllm.launch.cluster import Cluster, visible_cards
 from mindllm.launch.scheduler import is_scheduler, is_under_msrun, serve_as_scheduler
 from mindllm.launch.supervisor import check_host, run_alone, run_workers
-
-__all__ = [
-    "Cluster",
-    "check_host",
-    "is_scheduler",
-    "is_under_msrun",
-    "run_alone",
-    "run_workers",
-    "serve_as_scheduler",
-    "visible_cards",
-]

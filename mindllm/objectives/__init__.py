@@ -2,5 +2,3 @@
 
 from mindllm.objectives.base import Inputs, Metrics, Objective
 from mindllm.objectives.language_model import CrossEntropyOnly, LanguageModel, TokenScores
-
-__all__ = ["CrossEntropyOnly", "Inputs", "LanguageModel", "Metrics", "Objective", "TokenScores"]

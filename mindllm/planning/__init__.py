@@ -2,5 +2,3 @@
 
 from mindllm.planning.checks import check_chip, check_layout
 from mindllm.planning.memory_check import check_memory, check_state
-
-__all__ = ["check_chip", "check_layout", "check_memory", "check_state"]

@@ -6,17 +6,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from mindllm.config.document import Key, read_file
-from mindllm.config.loading import Origins
+from mindllm.config.document import Document, read_file
+from mindllm.config.loading import Origins, validate
 from mindllm.config.section import Section
 from mindllm.errors import UserError
 
 CHIPS_VARIABLE = "MINDLLM_CHIPS"
 _PACKAGED = Path(__file__).with_name("chips.yaml")
-_VERSION = "1"
 
+_FLAGS = ("first_generation", "switched")  # which need no source
 _Figure = Annotated[float, Field(ge=1e-3, le=1e6)]
 
 # MindSpore tells a chip's generation by these names, after "Ascend". It knows the first generation's too.
@@ -25,13 +25,12 @@ _LATER_SOCS = re.compile(r"910B([1-4]|2C|4-1)|910_93(6[12]|72|[89][12])|950(DT|P
 _VARIANTS = {"910ProA": "910", "910ProB": "910", "910PremiumA": "910", "910B2C": "910B2"}
 
 
-class Chip(Section):
-    """`chips.yaml` says what each figure means."""
+class _Figures(Section):
+    """`chips.yaml` says what each means."""
 
-    name: str
     first_generation: bool = False
     memory_gb: _Figure
-    runtime_mib: int = Field(ge=1)
+    runtime_mib: int = Field(1, ge=1)
     pool_gb: _Figure
     tflops: _Figure
     fp32_tflops: _Figure | None = None
@@ -40,6 +39,18 @@ class Chip(Section):
     switched: bool = False
     link_gbps: _Figure
     network_gbps: _Figure
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> "_Figures":
+        if self.pool_gb > self.memory_gb:
+            raise ValueError(f"pool_gb ({self.pool_gb:g}) is more than memory_gb ({self.memory_gb:g}). Give both")
+        if self.fp32_tflops is None and not self.first_generation:
+            raise ValueError("it needs fp32_tflops too, or first_generation: true")
+        return self
+
+
+class Chip(_Figures):
+    name: str
     sources: tuple[tuple[str, str], ...]  # each figure's name, and where it comes from
 
     @property
@@ -51,8 +62,28 @@ class Chip(Section):
         return f"Ascend{name}" if _LATER_SOCS.fullmatch(name) else "Ascend910B2"
 
 
-_KEYS = [key for key in Chip.model_fields if key not in ("name", "sources")]
-_REQUIRED = [key for key in _KEYS if Chip.model_fields[key].is_required() and key != "runtime_mib"]
+class _Entry(Section):
+    """A figure with its source. A file may also give the figure alone."""
+
+    value: Any = None
+    source: str | None = None
+
+
+def _is_readable(version: str) -> str:
+    if version != "1":
+        raise ValueError("this mindllm reads version 1. Upgrade it")
+    return version
+
+
+class _ChipsFile(Section):
+    version: Annotated[str, AfterValidator(_is_readable)] = "1"
+    chips: dict[
+        str, dict[str, Annotated[_Entry, BeforeValidator(lambda v: v if isinstance(v, dict) else {"value": v})]]
+    ]
+
+
+class _Corrected(Section):
+    chips: dict[str, _Figures]
 
 
 def known_chips() -> dict[str, Chip]:
@@ -92,55 +123,28 @@ def _applied(path: Path, chips: dict[str, Chip]) -> dict[str, Chip]:
     """`chips` with the file's figures in place of theirs, and with its new chips."""
     if not path.is_file():
         raise UserError(f"{path}: there is no such file of chip figures. Correct {CHIPS_VARIABLE}, or unset it.")
-    document = read_file(path)
-    if document.duplicates:
-        raise UserError(document.duplicates[0])
-    origins, values = Origins(str(path), document.places), document.values
-    _require_block(origins, (), values, ["version", "chips"])
-    if values.get("version", _VERSION) != _VERSION:
-        raise UserError(origins.describe("version", f"this mindllm reads version {_VERSION}. Upgrade it."))
-    _require_block(origins, ("chips",), values.get("chips"))
-    blocks = values["chips"].items()
-    return chips | {name.removeprefix("Ascend"): _chip(origins, name, block, chips) for name, block in blocks}
+    file, origins = validate(_ChipsFile, str(path), [read_file(path)])
+    return chips | {key.removeprefix("Ascend"): _chip(key, block, chips, origins) for key, block in file.chips.items()}
 
 
-def _chip(origins: Origins, name: str, block: Any, chips: dict[str, Chip]) -> Chip:
-    _require_block(origins, ("chips", name), block, _KEYS)
-    short = name.removeprefix("Ascend")
-    base = chips.get(short) or chips.get(_VARIANTS.get(short, ""))
-    values, sources = (base.model_dump(), dict(base.sources)) if base else ({}, {})
-    for key, entry in block.items():
-        entry = entry if isinstance(entry, dict) else {"value": entry}
-        _require_block(origins, ("chips", name, key), entry, ["value", "source"])
-        values[key], sources[key] = entry.get("value"), str(entry.get("source") or origins.file)
-    if missing := [key for key in _REQUIRED if key not in values]:
+def _chip(key: str, block: dict[str, _Entry], chips: dict[str, Chip], origins: Origins) -> Chip:
+    name = key.removeprefix("Ascend")
+    base = chips.get(name) or chips.get(_VARIANTS.get(name, ""))
+    values = base.model_dump(exclude={"name", "sources"}) if base else {}
+    values |= {figure: entry.value for figure, entry in block.items()}
+    if missing := [
+        figure for figure, field in _Figures.model_fields.items() if field.is_required() and figure not in values
+    ]:
         cause = f"this is none of {', '.join(chips)}, and as a new chip it needs {', '.join(missing)} too."
-        raise UserError(origins.describe(("chips", name), cause))
-    sources = {key: source for key, source in sources.items() if key not in ("first_generation", "switched")}
-    try:
-        chip = Chip.model_validate({"runtime_mib": 1} | values | {"name": short, "sources": tuple(sources.items())})
-    except ValidationError as error:
-        detail = error.errors()[0]
-        cause = f"{detail['msg'].replace('Input should be', 'expected')}; found `{detail['input']}`."
-        raise UserError(origins.describe(("chips", name, detail["loc"][0]), cause)) from None
-    if chip.pool_gb > chip.memory_gb:
-        cause = f"pool_gb ({chip.pool_gb:g}) is more than memory_gb ({chip.memory_gb:g}). Give both."
-        raise UserError(origins.describe(("chips", name), cause))
-    if chip.fp32_tflops is None and not chip.first_generation:
-        raise UserError(origins.describe(("chips", name), "it needs fp32_tflops too, or first_generation: true."))
+        raise UserError(origins.describe(("chips", key), cause))
+    figures = validate(_Corrected, origins.file, [Document({"chips": {key: values}}, origins.places)])[0].chips[key]
+    sources = dict(base.sources if base else ())
+    sources |= {figure: entry.source or origins.file for figure, entry in block.items() if figure not in _FLAGS}
+    least, most, offered = figures.pool_gb * 1024, figures.memory_gb * 1024, figures.runtime_mib
     if "runtime_mib" in block:
-        if not chip.pool_gb <= chip.runtime_mib / 1024 <= chip.memory_gb:
-            cause = f"it must lie between pool_gb and memory_gb: {chip.pool_gb * 1024:g} to {chip.memory_gb * 1024:g}."
-            raise UserError(origins.describe(("chips", name, "runtime_mib"), cause))
-    elif base is None or base.memory_gb != chip.memory_gb:
-        sources["runtime_mib"] = "assumed to be all of memory_gb"
-        return chip.model_copy(update={"runtime_mib": round(chip.memory_gb * 1024), "sources": tuple(sources.items())})
-    return chip
-
-
-def _require_block(origins: Origins, key: Key, block: Any, names: list[str] | None = None) -> None:
-    if not isinstance(block, dict):
-        raise UserError(origins.describe(key, f"expected a block of keys. {_PACKAGED} is an example."))
-    for name in block:
-        if names and name not in names:
-            raise UserError(origins.describe((*key, name), f"unknown key. The keys here are {', '.join(names)}."))
+        if not least <= offered <= most:
+            cause = f"it must lie between pool_gb and memory_gb: {least:g} to {most:g}."
+            raise UserError(origins.describe(("chips", key, "runtime_mib"), cause))
+    elif base is None or base.memory_gb != figures.memory_gb:
+        offered, sources["runtime_mib"] = round(most), "assumed to be all of memory_gb"
+    return Chip(name=name, sources=tuple(sources.items()), **dict(figures) | {"runtime_mib": offered})

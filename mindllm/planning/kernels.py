@@ -1,5 +1,8 @@
 """The one place that chooses between each plain composition and a quicker form: on Ascend, a fused kernel."""
 
+from dataclasses import replace
+
+from mindllm.config.cluster import FusedConfig
 from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip
@@ -9,27 +12,27 @@ from mindllm.spec.execution import FP16_MAX, Execution, Kernels
 CPU_KERNELS = Kernels(adam=True, sigmoid_gelu=True, flat_softmax=True, sum_by_rows=True, rms_gradient=True)
 
 
-def flash_alibi_overflows(config: Config, arch: Architecture) -> bool:
+def flash_alibi_overflows(run: Execution, arch: Architecture) -> bool:
     """Flash attention takes the bias in the compute type and times √d, which for far keys can be too much for fp16."""
     power = 1 << (arch.heads.bit_length() - 1)
     steepest = 2 ** ((-8 if arch.heads == power else -4) / power)
-    largest = steepest * arch.head_size**0.5 * (config.data.seq_length - 1)
-    return arch.position_scheme == "alibi" and config.train.precision == "fp16" and largest > FP16_MAX
+    largest = steepest * arch.head_size**0.5 * (run.seq_length - 1)
+    return arch.position_scheme == "alibi" and run.precision == "fp16" and largest > FP16_MAX
 
 
-def choose_kernels(config: Config, arch: Architecture, chip: Chip | None) -> Kernels:
+def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowed: FusedConfig) -> Kernels:
     """`chip` is None on CPU."""
     if chip is None:
         return CPU_KERNELS
-    heads = arch.heads // config.parallel.mp
+    heads = arch.heads // run.mesh.shards("heads")
     # For each kernel that the model could use: its documented limits, and whether the run is within each.
     limits: dict[str, dict[str, bool]] = {
         "flash_attention": {
-            "fp16 or bf16": config.train.precision != "fp32",
+            "fp16 or bf16": run.precision != "fp32",
             "a head size that is a multiple of 16, up to 512": arch.head_size % 16 == 0 and arch.head_size <= 512,
             "at most 256 heads a card": heads <= 256,
-            "at most 2,048 rows a micro-batch": config.micro_batch <= 2048,
-            "at most 524,288 tokens a row": config.data.seq_length <= 512 * 1024,
+            "at most 2,048 rows a micro-batch": run.micro_batch_size <= 2048,
+            "at most 524,288 tokens a row": run.seq_length <= 512 * 1024,
             "model.dropout 0, as the kernel cannot take our masks": arch.dropout == 0,
         },
         "adamw": {},
@@ -39,8 +42,8 @@ def choose_kernels(config: Config, arch: Architecture, chip: Chip | None) -> Ker
     if arch.position_scheme == "rope":
         limits["rope"] = {
             "a head size below 896": arch.head_size < 896,
-            "under 1,000 rows a micro-batch and heads a card": max(config.micro_batch, heads) < 1000,
-            "fewer rows a micro-batch than tokens a row": config.micro_batch < max(config.data.seq_length, 2),
+            "under 1,000 rows a micro-batch and heads a card": max(run.micro_batch_size, heads) < 1000,
+            "fewer rows a micro-batch than tokens a row": run.micro_batch_size < max(run.seq_length, 2),
         }
     if arch.activation == "swiglu":
         limits["swiglu"] = {}
@@ -49,19 +52,18 @@ def choose_kernels(config: Config, arch: Architecture, chip: Chip | None) -> Ker
     for kernel, conditions in limits.items():
         conditions = {"a 910B": not chip.first_generation, **conditions}
         unmet = [condition for condition, holds in conditions.items() if not holds]
-        wanted = getattr(config.ascend.fused, kernel)
+        wanted = getattr(allowed, kernel)
         chosen[kernel] = wanted and not unmet
         if wanted and unmet:
             notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
-    chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(config, arch)
+    chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(run, arch)
     return Kernels(**chosen, notices=tuple(notices), narrow_router=chip.first_generation, one_hot=chip.first_generation)
 
 
 def execution(config: Config, arch: Architecture, chip: Chip | None) -> Execution:
     """All that cells and costs take from a config."""
-    return Execution(
+    run = Execution(
         mesh=Mesh.of(config.parallel),
-        kernels=choose_kernels(config, arch, chip),
         precision=config.train.precision,
         micro_batch_size=config.micro_batch,
         seq_length=config.data.seq_length,
@@ -72,3 +74,4 @@ def execution(config: Config, arch: Architecture, chip: Chip | None) -> Executio
         has_accumulators=config.has_accumulators,
         shard_accumulators=config.parallel.shard_accumulators and config.accumulation > 1,
     )
+    return replace(run, kernels=choose_kernels(run, arch, chip, config.ascend.fused))

@@ -2,5 +2,3 @@
 
 from mindllm.rehearsal.costs import compile_report
 from mindllm.rehearsal.proof import rehearse
-
-__all__ = ["compile_report", "rehearse"]

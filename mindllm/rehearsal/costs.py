@@ -10,7 +10,7 @@ from mindllm.config.schema import Config
 from mindllm.errors import RunError, UserError, counted
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import GIB, HEADROOM, Memory, pool_bytes
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.planning.timing import Busy, timer
 from mindllm.rehearsal.back_end import BackEndCost, back_end_cost, why_no_cards
 from mindllm.rehearsal.cluster import check_graph
@@ -101,7 +101,7 @@ def compile_report(config: Config, arch: Architecture, out: Path, *, back_end: b
         compiled = compile_ranks(config, arch, range(0, parallel.cards, parallel.dp * parallel.mp), out=out)
     with console.phase("Counting"):
         ranks = [rank_cost(config, stage, rank) for stage, rank in enumerate(compiled)]
-    notes = [*choose_kernels(config, arch, chip).notices, *host.rehearsal_notes()]
+    notes = [*execution(config, arch, chip).kernels.notices, *host.rehearsal_notes()]
     if back_end:
         ranks, note = _with_back_end(config, arch, ranks, compiled)
         notes.append(note)

@@ -14,7 +14,7 @@ from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.errors import UserError, counted
 from mindllm.planning.chips import find_chip
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.rehearsal.back_end import why_no_cards
 from mindllm.rehearsal.cluster import ReplayedRanks
 from mindllm.rehearsal.comparison import TOLERANCE, Comparison, relative_difference
@@ -109,7 +109,7 @@ def _smaller_layout(real: ParallelConfig, small: ParallelConfig, most: int) -> s
 
 def compile_and_replay(config: Config, arch: Architecture, *, as_is: bool = False) -> Rehearsal:
     """The first stage, which holds every rank's graph to one CPU device with no rounding."""
-    notes = [*choose_kernels(config, arch, find_chip(config.chip)).notices, *host.rehearsal_notes()]
+    notes = [*execution(config, arch, find_chip(config.chip)).kernels.notices, *host.rehearsal_notes()]
     if not as_is:
         config, arch, shrunk = shrink(config, arch)
         notes += shrunk

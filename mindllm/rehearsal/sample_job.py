@@ -1,7 +1,6 @@
 """A job that a rehearsal can really launch: the user's settings, on weights, a tokenizer and text of our making."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +38,7 @@ def write_sample_job(config: Config, arch: Architecture, folder: Path) -> Config
             "seed": config.seed,
             "chip": config.chip,
             "model": {"weights": str(folder / "weights"), **{key: getattr(arch, key) for key in TRAINING_OPTIONS}},
-            "lora": arch.lora and asdict(arch.lora),
+            "lora": arch.lora and dict(arch.lora),
             "tokenizer": {"path": str(folder / "tokenizer.json")},
             "data": config.data.model_dump(include=_DATA_KEYS) | sources,
             "train": config.train.model_dump(include={"global_batch", "precision", "freeze"})

@@ -13,7 +13,7 @@ from mindllm.errors import counted
 from mindllm.mesh import Mesh
 from mindllm.planning.checks import is_partitionable
 from mindllm.planning.chips import find_chip
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import ALIBI_ROWS
@@ -34,7 +34,7 @@ def changed(settings: Settings, **changes: Any) -> Settings:
 def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tuple[Config, Architecture, list[str]]:
     """The small job, and a note for each thing in which it differs from the real one."""
     parallel = _layout(config.parallel, arch, max_cards)
-    kernels = choose_kernels(config, arch, find_chip(config.chip))
+    kernels = execution(config, arch, find_chip(config.chip)).kernels
     sizes: dict[str, Any] = decoder_spec(arch).shrunk(Mesh.of(parallel))
     sizes["vocab"] += padded_vocab(arch.vocab, Mesh.of(config.parallel)) > arch.vocab  # a padded one stays so
     small = replace(arch, layers=sum(parallel.stage_layers or ()), **sizes)

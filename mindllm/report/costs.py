@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from mindllm import storage
+from mindllm.config.cluster import ParallelConfig
 from mindllm.families.registry import LIMITS
 from mindllm.report.charts import BarChart, bar_chart
 from mindllm.storage.parsing import Fields, wrap_errors
@@ -41,19 +42,8 @@ class _Compiled(Fields):
     notes: list[str] = Field(default_factory=list)
 
 
-class _Parallel(Fields):
-    dp: int
-    mp: int
-    pp: int
-    ep: int
-    sequence: bool
-    recompute: str
-    shard_optimizer: bool
-    shard_accumulators: bool
-
-
 class _Layout(_Stage):
-    parallel: _Parallel
+    parallel: ParallelConfig
     micro_batch: int
     stages: list[_Stage] = Field(min_length=1, max_length=LIMITS["layers"])
 

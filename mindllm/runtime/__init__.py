@@ -2,5 +2,3 @@
 
 from mindllm.runtime.setup import count_cards, prepare_environment, start, uses_ascend
 from mindllm.runtime.world import World
-
-__all__ = ["World", "count_cards", "prepare_environment", "start", "uses_ascend"]

@@ -9,7 +9,7 @@ tensors. A context of explicit collectives would show them one rank's shards. So
 - its `bprop` sees one rank's shards and holds no collective: the gradient of a replicated tensor is a partial sum.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -20,9 +20,10 @@ from mindspore.ops import Primitive
 
 from mindllm.runtime._mindspore import empty_parameter
 from mindllm.runtime.gradients import SummedGradients
+from mindllm.spec.decoder import DecoderSpec
 from mindllm.spec.execution import Execution
-from mindllm.spec.params import ParamSpec
-from mindllm.spec.placement import TIED_REPLICA, PlacedParam, Shard
+from mindllm.spec.params import WEIGHTS, ParamSpec, TensorSource
+from mindllm.spec.placement import TIED_REPLICA, PlacedParam, Shard, placed_params, shards
 
 Operator = Callable[..., Any]
 
@@ -38,6 +39,7 @@ class BuildContext(Execution):
     rank: int = 0  # in the mesh
     workers: int = 1  # copies of the mesh that sum their gradients: on CPU, each process is a mesh of one
     seed: int = 0
+    freeze: tuple[str, ...] = ()  # patterns of the tensors that are not trained
     mode: Literal["train", "score", "decode"] = "train"
     cache_length: int = 0  # in decoding, the positions of a sequence whose keys and values are kept
     recomputes: bool = False
@@ -58,6 +60,17 @@ class BuildContext(Execution):
     @property
     def tokens(self) -> int:
         return self.batch_size * self.seq_length
+
+    @classmethod
+    def of(cls, spec: DecoderSpec, run: Execution, **fields: Any) -> "BuildContext":
+        """With the model's parameters."""
+        ctx = cls(**vars(run), **fields)
+        return ctx.with_parameters(placed_params(spec, ctx.mesh, ctx.freeze).values())
+
+    def weights(self, spec: DecoderSpec, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
+        """This rank's, one at a time, so that the host never holds the model."""
+        held = shards(spec, self.mesh, self.rank, self.freeze)
+        return ((shard.param.name, shard.read(source, WEIGHTS)) for shard in held)
 
     def with_parameters(self, params: Iterable[ParamSpec]) -> "BuildContext":
         """With these too, which have no memory until they are assigned."""

@@ -91,7 +91,7 @@ def start(config: Config) -> World:
     is_first = _card is None
     chip = _start_card(config, size) if uses_ascend(config) else None
     if chip is None:
-        _start_cpu()
+        start_cpu()
     rank = 0
     if size > 1:
         ms.communication.init()
@@ -171,7 +171,7 @@ def _check_request(config: Config, size: int) -> None:
         )
 
 
-def _start_cpu() -> None:
+def start_cpu() -> None:
     import mindspore as ms
 
     if _card:

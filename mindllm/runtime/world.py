@@ -1,6 +1,5 @@
 """Where a process stands in its job."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -13,8 +12,7 @@ from mindllm.planning.chips import Chip
 from mindllm.planning.kernels import execution
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
-from mindllm.spec.params import WEIGHTS, TensorSource
-from mindllm.spec.placement import Shard, placed_params, shards
+from mindllm.spec.placement import Shard, shards
 
 if TYPE_CHECKING:
     from mindllm.runtime.context import BuildContext
@@ -44,10 +42,6 @@ class World:
     def shards(self, config: Config, arch: Architecture) -> list[Shard]:
         return shards(decoder_spec(arch), self.mesh(config), self._mesh_rank, config.train.freeze)
 
-    def weights(self, config: Config, arch: Architecture, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
-        """This rank's, one at a time, so that the host never holds the model."""
-        return ((shard.param.name, shard.read(source, WEIGHTS)) for shard in self.shards(config, arch))
-
     def context_type(self) -> type["BuildContext"]:
         from mindllm.runtime.context import BuildContext
         from mindllm.runtime.partitioner import PartitionerContext
@@ -57,10 +51,8 @@ class World:
     def build_context(self, config: Config, arch: Architecture) -> "BuildContext":
         """What this rank's cells are built from, with the model's parameters."""
         run = replace(execution(config, arch, self.chip), mesh=self.mesh(config))
-        ctx = self.context_type()(
-            **vars(run), rank=self._mesh_rank, workers=self.size // run.mesh.size, seed=config.seed
-        )
-        return ctx.with_parameters(placed_params(decoder_spec(arch), run.mesh, config.train.freeze).values())
+        place = {"rank": self._mesh_rank, "workers": self.size // run.mesh.size}
+        return self.context_type().of(decoder_spec(arch), run, seed=config.seed, freeze=config.train.freeze, **place)
 
     @property
     def _mesh_rank(self) -> int:

@@ -1,35 +1,20 @@
 """Every choice that the one decoder offers."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import ConfigDict, with_config
+from pydantic_core import to_jsonable_python
+
+from mindllm.config.lora import Lora
+from mindllm.config.model import RopeScaling
 
 # Fields that stored weights leave to the config, and fields that an export does not record.
 TRAINING_OPTIONS = ("dropout", "z_loss", "mtp_depth", "mtp_loss")
 NOT_EXPORTED = ("dropout", "z_loss", "init_std", "capacity_factor", "balance_loss", "mtp_loss")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    kind: Literal["linear", "llama3"]
-    factor: float
-    # llama3 stretches only the wavelengths that are long beside the context which the model was first trained on.
-    original_positions: int = 8192
-    low_frequency_factor: float = 1.0
-    high_frequency_factor: float = 4.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lora:
-    rank: int
-    alpha: float
-    targets: tuple[str, ...]  # the last parts of linear layers' names
-    dropout: float = 0.0
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
-
-
+@with_config(ConfigDict(strict=True))
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: str
@@ -74,6 +59,9 @@ class Architecture:
     def training_only_layers(self) -> str | None:
         """What inference and exports leave out, in words."""
         return "the modules of multi-token prediction" if self.mtp_depth else None
+
+    def as_json(self) -> dict[str, Any]:
+        return to_jsonable_python(self)
 
     def bare(self) -> "Architecture":
         """Without the tensors that only training adds."""

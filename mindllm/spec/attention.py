@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mindllm.config.model import RopeScaling
 from mindllm.mesh import Mesh
-from mindllm.spec.architecture import RopeScaling
 from mindllm.spec.cost import Cost, CostContext, OpCounts
 from mindllm.spec.linear import LinearSpec, column_parallel_cost, column_parallel_saves_input
 from mindllm.spec.params import Dim, ParamSpec

@@ -1,6 +1,6 @@
 """How a model is run: all that its cells and its costs depend on, besides its spec."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mindllm.mesh import Mesh
@@ -36,10 +36,10 @@ class Kernels:
 
 @dataclass(frozen=True, kw_only=True)
 class Execution:
-    mesh: Mesh
-    kernels: Kernels
-    precision: str
-    micro_batch_size: int  # sequences, on one data-parallel rank
+    mesh: Mesh = field(default_factory=Mesh)
+    kernels: Kernels = field(default_factory=Kernels)
+    precision: str = "fp32"
+    micro_batch_size: int = 1  # sequences, on one data-parallel rank
     seq_length: int
     mask: Literal["tril", "segments"] = "segments"  # what the batch brings: the mask itself, or ids to make it from
     isolates_samples: bool = False  # a packed sample may not attend to the ones before it

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from mindllm.spec.architecture import Lora
+from mindllm.config.lora import Lora
 from mindllm.spec.cost import Cost, CostContext, OpCounts
 from mindllm.spec.kernel_costs import summing
 from mindllm.spec.params import Dim, ParamSpec

@@ -25,37 +25,5 @@ from mindllm.storage.local import (
     write_json,
     write_text,
 )
-from mindllm.storage.locations import address, is_url, local_path, url_of
-from mindllm.storage.uploads import Uploader, new_folder, publish, write_new
-
-__all__ = [
-    "NoAccess",
-    "Uploader",
-    "address",
-    "atomic_write",
-    "children",
-    "copy_file",
-    "delete_remote",
-    "discard",
-    "fetch",
-    "free_bytes",
-    "is_file",
-    "is_url",
-    "listing",
-    "local_path",
-    "move",
-    "new_folder",
-    "parse_json",
-    "publish",
-    "pull",
-    "push",
-    "read_json",
-    "remove",
-    "stored_bytes",
-    "upload_and_delete",
-    "url_of",
-    "write_files",
-    "write_json",
-    "write_new",
-    "write_text",
-]
+from mindllm.storage.locations import address, is_url, local_path, may_exist, url_of
+from mindllm.storage.uploads import Uploader, new_folder, publish, replacing, write_new

@@ -50,3 +50,8 @@ def url_of(path: Path) -> str | None:
 def address(path: Path) -> str:
     """What the user calls `path`."""
     return url_of(path) or str(path)
+
+
+def may_exist(location: str) -> bool:
+    """Without asking a bucket, which this machine may be unable to reach."""
+    return is_url(location) or local_path(location).exists()

@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from mindllm import console
 from mindllm.errors import RunError, UserError
 from mindllm.storage import cache
-from mindllm.storage.local import write_text
+from mindllm.storage.local import atomic_write
 from mindllm.storage.locations import Location, address, local_path, url_of
 from mindllm.storage.patterns import on_disk
 
@@ -103,7 +104,15 @@ def write_new(name: Location, text: str) -> None:
     if os.path.lexists(path):
         raise UserError(f"{name} already exists. Choose another --out, or remove it.")
     try:
-        write_text(path, text)
+        with replacing(path) as file:
+            file.write(text.encode())
     except OSError as error:
         raise UserError(f"Cannot write {name}: {error.strerror}. Choose another --out.") from None
+
+
+@contextmanager
+def replacing(location: Location) -> Iterator[BinaryIO]:
+    """A file that takes the place of `location`, on a disk or in a bucket, once the block has ended."""
+    with atomic_write(path := local_path(location)) as file:
+        yield file
     cache.push(path)

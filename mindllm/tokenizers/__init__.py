@@ -3,5 +3,3 @@
 from mindllm.tokenizers.base import Tokenizer
 from mindllm.tokenizers.loading import fetch_tokenizer, has_tokenizer, load_tokenizer
 from mindllm.tokenizers.training import train_tokenizer
-
-__all__ = ["Tokenizer", "fetch_tokenizer", "has_tokenizer", "load_tokenizer", "train_tokenizer"]

@@ -4,6 +4,7 @@ The folder may be the local cache of a URL. Then each node has its own, and what
 """
 
 import errno
+import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,8 @@ from mindllm.training.callbacks import EVENTS
 from mindllm.training.metrics import MetricsLog, Record
 from mindllm.training.run_lock import RunLock
 from mindllm.training.state import TrainState
+
+logger = logging.getLogger(__name__)
 
 VISIBLE_SECONDS = 90.0  # NFS may cache a file's absence for a minute
 
@@ -108,6 +111,7 @@ class RunDir:
             history.delete_unfinished(self.path)
             check_space(config, model.architecture, step, saves, keeps_best)
             history.set_aside_after(self.path, step)
+            self._keep_own_config()
             storage.write_text(self.path / "config.yaml", dump_config(config))
             self._metrics = MetricsLog(storage.fetch(self.path / history.METRICS), step)
         self.world.barrier()
@@ -139,3 +143,11 @@ class RunDir:
 
     def checkpoint_address(self, step: int) -> str:
         return storage.address(history.step_folder(self.path, step))
+
+    def _keep_own_config(self) -> None:
+        """A run writes its resolved config.yaml. One that is there before any run is the user's."""
+        own, copy = self.path / "config.yaml", self.path / "config.original.yaml"
+        if own.is_file() and not (copy.exists() or storage.is_file(self.path / history.METRICS)):
+            with storage.replacing(copy) as file:
+                file.write(own.read_bytes())
+            logger.warning("The run replaces %s, so yours is kept as %s.", storage.address(own), copy.name)

@@ -1,5 +1,3 @@
 """Virtual Ascend cards: stand-ins for CANN's libraries, under which MindSpore's Ascend runtime runs on host memory."""
 
 from mindllm.virtual.machine import environment, why_untried
-
-__all__ = ["environment", "why_untried"]

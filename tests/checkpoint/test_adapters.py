@@ -19,11 +19,11 @@ from mindllm.checkpoint import (
 )
 from mindllm.checkpoint.export import export_weights
 from mindllm.config import Config
+from mindllm.config.lora import Lora
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.formats.arrays import BFLOAT16, InMemory
-from mindllm.spec.architecture import Lora
 from mindllm.spec.decoder import logical_tensors
 from mindllm.spec.params import FIRST_MOMENT, STATE_KINDS, WEIGHTS
 from tests.checkpoint.toys import (

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from mindllm.checkpoint import for_inference, open_checkpoint, open_start, open_weights, peek_start
+from mindllm.checkpoint import for_inference, open_checkpoint, open_start, open_weights, start_architecture
 from mindllm.checkpoint.export import export_adapter
 from mindllm.config import Config
 from mindllm.errors import UserError
@@ -50,7 +50,7 @@ def folder(tmp_path):
 def test_adapters_that_peft_made_give_its_logits_merged_or_not(name):
     folder = REFERENCES / "adapters" / name
     weights = with_adapter(name, folder)
-    assert peek_start(toy_config(name, {"weights": str(folder)})) == weights.architecture
+    assert start_architecture(toy_config(name, {"weights": str(folder)})) == weights.architecture
     for source in (weights, for_inference(weights)):
         np.testing.assert_allclose(logits_of(source, ids_of(name)), np.load(folder / "logits.npy"), rtol=0, atol=1e-4)
 

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file, save_file
 
-from mindllm.checkpoint import DamagedFile, open_weights, peek_architecture
+from mindllm.checkpoint import DamagedFile, open_weights, stored_architecture
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
 from mindllm.formats.arrays import BFLOAT16, FileArray
@@ -144,7 +144,7 @@ def test_an_unclear_head_is_asked_for():
     folder = str(REFERENCES / "models/baichuan2_alibi")
     with pytest.raises(UserError, match=r"Set model.family to baichuan \(a plain head\) or baichuan2"):
         open_weights(folder, ModelConfig())
-    arch = peek_architecture(folder, ModelConfig(family="baichuan2"))
+    arch = stored_architecture(folder, ModelConfig(family="baichuan2"))
     assert (arch.head, arch.position_scheme) == ("normalized", "alibi")
 
 
@@ -158,7 +158,7 @@ def test_published_vocabularies_tell_the_baichuans_apart(tmp_path, vocab, family
 
 def test_weights_that_are_not_there(tmp_path):
     for name in (str(tmp_path / "later"), "nobody/not-in-the-cache"):
-        assert peek_architecture(name, ModelConfig()) is None
+        assert stored_architecture(name, ModelConfig()) is None
     with pytest.raises(UserError, match="no file or folder"):
         open_weights(str(tmp_path / "later"), ModelConfig())
     with pytest.raises(UserError, match="holds no weights"):
@@ -166,9 +166,9 @@ def test_weights_that_are_not_there(tmp_path):
 
 
 def test_a_config_alone_is_enough_to_check(tmp_path):
-    assert peek_architecture(str(tmp_path), ModelConfig()) is None
+    assert stored_architecture(str(tmp_path), ModelConfig()) is None
     shutil.copy(REFERENCES / "models/cpm/config.json", tmp_path)
-    assert peek_architecture(str(tmp_path), ModelConfig()) == open_toy("cpm").architecture
+    assert stored_architecture(str(tmp_path), ModelConfig()) == open_toy("cpm").architecture
 
 
 def test_a_hub_model_that_has_only_bin_files(tmp_path, monkeypatch):

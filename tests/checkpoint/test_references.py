@@ -52,7 +52,7 @@ def logits_of(weights, ids):
     world = runtime.start(config)
     ctx = world.build_context(config, weights.architecture).for_inference()
     model, batch = CausalLM(decoder_spec(weights.architecture), ctx), batch_of(ids)
-    assign(ctx.parameters, world.weights(config, weights.architecture, weights))
+    assign(ctx.parameters, ctx.weights(decoder_spec(weights.architecture), weights))
     inputs = (ms.Tensor(column.reshape(1, -1)) for column in (batch.input_ids, batch.position_ids, batch.segment_ids))
     return model.logits(model.hidden_states(*inputs)).asnumpy().reshape(*ids.shape, -1)
 

@@ -8,9 +8,9 @@ import mindllm
 from mindllm.compat import loading
 from mindllm.compat.loading import translate
 from mindllm.compat.mindformers_keys import MINDFORMERS, PET
+from mindllm.config.model import RopeScaling
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
-from mindllm.spec.architecture import RopeScaling
 from mindllm.training.schedule import Schedule
 from tests.compat.kit import RECIPE, M
 

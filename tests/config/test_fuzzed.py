@@ -86,5 +86,7 @@ def test_chip_figures(folder, monkeypatch, cases):
         mindllm.plan("run.yaml")
 
     monkeypatch.setenv(chips.CHIPS_VARIABLE, str(folder / "chips.yaml"))
-    contents = mutants([FIGURES.encode()], cases, yaml_mutator([f"chips.910B2.{key}" for key in chips._KEYS]))
+    contents = mutants(
+        [FIGURES.encode()], cases, yaml_mutator([f"chips.910B2.{key}" for key in chips._Figures.model_fields])
+    )
     assert fuzz(plan, folder / "chips.yaml", contents, r"chips\.yaml|run\.yaml|No layout")["accepted"]

@@ -2,11 +2,10 @@ import json
 
 import pytest
 
-from mindllm.config.model import ModelConfig
+from mindllm.config.model import ModelConfig, RopeScaling
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.formats.hf_config import describe, read_description
-from mindllm.spec.architecture import RopeScaling
 from tests.checkpoint.toys import REFERENCES
 
 

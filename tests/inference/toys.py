@@ -13,6 +13,7 @@ from mindllm.inference.next_token import DecodeGraphs
 from mindllm.rehearsal.interpreter import Interpreter
 from mindllm.runtime.parameters import assign
 from mindllm.spec.decoder import decoder_spec
+from mindllm.spec.params import WEIGHTS
 from tests.checkpoint.toys import REFERENCES, open_toy
 
 ROWS = 2
@@ -29,13 +30,15 @@ def graphs_of(name, precision="fp32"):
     ctx = world.build_context(config, arch)
     graphs = DecodeGraphs(decoder_spec(arch), ctx, ROWS, context_of(arch))
     graphs.start()
-    assign(ctx.parameters, world.weights(config, arch, weights))
+    assign(ctx.parameters, ctx.weights(decoder_spec(arch), weights))
     return graphs
 
 
 def loaded_interpreter(config, weights, world):
     interpreter = Interpreter(world.rank, saturates=False)
-    interpreter.parameters |= dict(world.weights(config, weights.architecture, weights))
+    interpreter.parameters |= {
+        shard.param.name: shard.read(weights, WEIGHTS) for shard in world.shards(config, weights.architecture)
+    }
     return interpreter
 
 

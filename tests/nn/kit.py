@@ -16,7 +16,7 @@ def toy_model(*settings):
     config, arch = toy("train.mode=pynative train.global_batch=1 train.micro_batch=1", *settings)
     set_mode(config)
     ctx = World().build_context(config, arch)
-    assign(ctx.parameters, World().weights(config, arch, InitialWeights(arch, 0)))
+    assign(ctx.parameters, ctx.weights(decoder_spec(arch), InitialWeights(arch, 0)))
     return decoder_spec(arch), ctx
 
 

@@ -6,7 +6,7 @@ import pytest
 from mindllm.nn.masks import FlashMasks
 from mindllm.nn.positions import BoundedAlibiBias, alibi_slopes
 from mindllm.planning.chips import find_chip
-from mindllm.planning.kernels import flash_alibi_overflows
+from mindllm.planning.kernels import execution, flash_alibi_overflows
 from mindllm.runtime import World
 from mindllm.runtime.setup import set_mode
 from mindllm.spec.decoder import decoder_spec
@@ -58,6 +58,10 @@ def test_later_keys_are_finite_too():
 def test_the_bound_starts_where_the_steepest_slope_needs_it(heads):
     longest = int(65504 / (alibi_slopes(heads).max() * 128**0.5)) + 1
     sizes = f"model.heads={heads} model.hidden={128 * heads}"
-    assert not flash_alibi_overflows(*toy(ALIBI, sizes, f"data.seq_length={longest}"))
-    assert flash_alibi_overflows(*toy(ALIBI, sizes, f"data.seq_length={longest + 1}"))
-    assert not flash_alibi_overflows(*toy(ALIBI, sizes, f"data.seq_length={longest + 1} train.precision=bf16"))
+
+    def overflows(job):
+        return flash_alibi_overflows(execution(*job, None), job[1])
+
+    assert not overflows(toy(ALIBI, sizes, f"data.seq_length={longest}"))
+    assert overflows(toy(ALIBI, sizes, f"data.seq_length={longest + 1}"))
+    assert not overflows(toy(ALIBI, sizes, f"data.seq_length={longest + 1} train.precision=bf16"))

@@ -155,7 +155,7 @@ def test_generation_drops_no_token_alone_or_under_mp():
     ctx = World().build_context(config, arch)
     graphs = DecodeGraphs(decoder_spec(arch), ctx, 2, 16)
     graphs.start()
-    assign(ctx.parameters, World().weights(config, arch, source))
+    assign(ctx.parameters, ctx.weights(decoder_spec(arch), source))
     np.testing.assert_allclose(graphs(tokens), expected, atol=1e-5)
 
     split = changed(config, parallel={"mp": 2})

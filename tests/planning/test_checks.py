@@ -3,7 +3,7 @@ import pytest
 from mindllm.config.cluster import FusedConfig
 from mindllm.planning import check_layout
 from mindllm.planning.chips import chip_of_soc, find_chip
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from tests.jobs import toy
 
 
@@ -51,7 +51,7 @@ def test_an_impossible_job_is_refused_with_its_remedy(settings, key, remedy):
     ],
 )
 def test_a_kernel_gives_way_outside_its_limits_and_says_so(settings, chip, plain, reason):
-    kernels = choose_kernels(*toy(settings), find_chip(chip))
+    kernels = execution(*toy(settings), find_chip(chip)).kernels
     assert [name for name in FusedConfig.model_fields if not getattr(kernels, name)] == plain
     assert len(kernels.notices) == (len(plain) if reason else 0)
     assert all(reason in notice for notice in kernels.notices)

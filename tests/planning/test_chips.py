@@ -114,11 +114,11 @@ def test_a_new_chip_is_known_everywhere(correct):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("chips:\n  910B2:\n    tflop: 300", r"yaml:3: chips.910B2.tflop: unknown key.* tflops"),
-        ("chips:\n  910B2:\n    tflops: fast", r"yaml:3: chips.910B2.tflops: expected a valid number.*`fast`"),
-        ("chips:\n  910B2:\n    link_gbps: 0", r"yaml:3: chips.910B2.link_gbps: expected greater"),
+        ("chips:\n  910B2:\n    tflop: 300", r"yaml:3: chips.910B2.tflop: unknown key.*tflops"),
+        ("chips:\n  910B2:\n    tflops: fast", r"yaml:3: chips.910B2.tflops: expected a number.*`fast`"),
+        ("chips:\n  910B2:\n    link_gbps: 0", r"yaml:3: chips.910B2.link_gbps: expected a number of at least"),
         ("chips:\n  910B2:\n    tflops: nan", r"yaml:3: chips.910B2.tflops: expected"),
-        ("chips:\n  910B2:\n    tflops: {source: me}", r"yaml:3: chips.910B2.tflops: expected a valid number"),
+        ("chips:\n  910B2:\n    tflops: {source: me}", r"yaml:3: chips.910B2.tflops: expected a number"),
         ("chips:\n  910B4: {pool_gb: 58}", r"yaml:2: chips.910B4: pool_gb \(58\) is more than memory_gb \(32\)"),
         ("chips:\n  910B4: {runtime_mib: 29}", r"yaml:2: chips.910B4.runtime_mib: .* 27648 to 32768"),
         ("chips:\n  910B4: {fp32_tflops: {source: me}}", r"yaml:2: chips.910B4: it needs fp32_tflops"),

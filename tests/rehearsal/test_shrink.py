@@ -5,14 +5,14 @@ from mindllm.families import resolve_architecture
 from mindllm.mesh import Mesh
 from mindllm.planning import check_layout
 from mindllm.planning.chips import find_chip
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import execution
 from mindllm.rehearsal.shrink import shrink
 from mindllm.spec.placement import padded_vocab
 from tests.jobs import RECIPES, toy
 
 
 def kernels(config, arch):
-    return vars(choose_kernels(config, arch, find_chip(config.chip))) | {"notices": ()}
+    return vars(execution(config, arch, find_chip(config.chip)).kernels) | {"notices": ()}
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

@@ -1,9 +1,10 @@
 """What `prepared.json` says about each kind of prepared folder."""
 
+import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from mindllm.data.report import Report
 from mindllm.errors import UserError, brief
@@ -29,31 +30,18 @@ class _DataSettings(Fields):
     tokenizer: str
 
 
-class _Report(Fields):
-    rows: NonNegativeInt
-    positions: NonNegativeInt
-    tokens: NonNegativeInt
-    targets: NonNegativeInt
-    reasons: dict[str, int]
-    cuts: dict[str, int]
-    examples: dict[str, str]
-
-    def model_post_init(self, context: object) -> None:
-        if not self.targets <= self.tokens <= self.positions or self.examples.keys() != {*self.reasons, *self.cuts}:
-            raise ValueError("it does not add up")
+def _adds_up(report: Report) -> Report:
+    is_ordered = report.rows >= 0 and 0 <= report.targets <= report.tokens <= report.positions
+    if not is_ordered or report.examples.keys() != {*report.reasons, *report.cuts}:
+        raise ValueError("it does not add up")
+    return report
 
 
 class Tallied(Manifest):
     """The counts of rows that lie elsewhere."""
 
     fingerprint: str
-    report: _Report
-
-    def new_report(self) -> Report:
-        report = Report(**self.report.model_dump(exclude={"reasons", "cuts"}))
-        report.reasons.update(self.report.reasons)
-        report.cuts.update(self.report.cuts)
-        return report
+    report: Annotated[Report, AfterValidator(_adds_up)]
 
 
 class Written(Tallied):
@@ -78,7 +66,7 @@ def parse_manifest(fields: dict[str, Any], kind: type[Kind], folder: Path) -> Ki
     if kind is Written and "columns" not in fields:
         raise UserError(f"{folder} holds no rows of its own. Name the files that it was made from.")
     with wrap_errors(f"The manifest of {folder} is damaged", remedy(folder)):
-        return kind.model_validate(fields)
+        return kind.model_validate_json(json.dumps(fields))
 
 
 def remedy(folder: Path) -> str:

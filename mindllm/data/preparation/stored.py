@@ -148,4 +148,4 @@ def open_tallied(
             raise ValueError(found)
     except Exception as error:  # NumPy parses the header as Python, which can raise nearly anything.
         raise UserError(f"{folder / _COUNTS} is missing, or does not fit its manifest. {remedy(folder)}") from error
-    return StoredDataset(read, counts, manifest.new_report(), manifest.fingerprint, files, pad_id)
+    return StoredDataset(read, counts, manifest.report, manifest.fingerprint, files, pad_id)
