@@ -21,7 +21,7 @@ from mindllm import storage
 from mindllm.checkpoint import open_checkpoint, write_manifest, write_part
 from mindllm.families import FAMILIES
 from mindllm.formats.arrays import BFLOAT16
-from mindllm.formats.hf_config import describe
+from mindllm.formats.huggingface import describe
 from mindllm.formats.safetensors import write_safetensors
 from mindllm.spec.decoder import logical_tensors
 from mindllm.spec.params import STATE_KINDS, TensorSlice

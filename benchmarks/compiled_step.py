@@ -18,14 +18,12 @@ from pathlib import Path
 
 from harness import ROOT, Side, interpreter, place, print_table, take_turns, verdict
 
+from mindllm.api.job import Job
 from mindllm.config import Config
-from mindllm.job import Job
 from mindllm.planning.chips import find_chip
 from mindllm.rehearsal.compiler import compiler_environment, on_simulated_ranks
-from mindllm.rehearsal.counts import count
+from mindllm.rehearsal.counts import count, peak_memory, unroll
 from mindllm.rehearsal.graph import TensorType, from_mindir
-from mindllm.rehearsal.memory import peak_memory
-from mindllm.rehearsal.trace import unroll
 
 MATMUL, SENT, TRAFFIC = "matmul, TFLOP", "sent, GB", "other operators, GB"
 ACTIVATIONS, MEMORY, COMPILING = "peak activations, GiB", "peak memory, GiB", "time to compile, s"

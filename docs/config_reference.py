@@ -9,7 +9,7 @@ import typing
 from pathlib import Path
 
 from mindllm.config import Config
-from mindllm.config.issues import blocks
+from mindllm.config.loading import blocks
 from mindllm.config.section import Section
 
 PAGE = Path(__file__).with_name("config.md")

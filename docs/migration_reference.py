@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mindllm.compat import flags
 from mindllm.compat.mindformers_keys import MINDFORMERS, PET, SAVING, M
-from mindllm.compat.model_zoo_keys import BLOCKS, MODEL_ZOO
-from mindllm.compat.rules import KeyRule, Table, grouped
+from mindllm.compat.model_zoo import BLOCKS, MODEL_ZOO
+from mindllm.compat.recipe import KeyRule, Table, grouped
 
 PAGE = Path(__file__).with_name("migration.md")
 MARKER = "<!-- `make docs` writes the rest of this page from the rules of the translation. -->\n"

@@ -1,7 +1,8 @@
-"""What every operation returns."""
+"""What every operation returns, and a line of the doctor's result."""
 
 import math
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 class Result(dict[str, Any]):
@@ -26,3 +27,18 @@ def finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    verdict: Literal["ok", "FAILED", "warning", "skipped", "note"]
+    detail: str
+    figures: dict[str, object] = field(default_factory=dict)
+
+    @classmethod
+    def judged(cls, subject: str, passed: bool, detail: str, **figures: object) -> "Finding":
+        return cls(subject, "ok" if passed else "FAILED", detail, figures)
+
+    def __str__(self) -> str:
+        return f"{self.verdict:8}{self.subject}: {self.detail}"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import mindllm
-from mindllm import UserError, extensions
+from mindllm import UserError, extensions, families
 from mindllm.config.loading import with_overrides
-from mindllm.families import find_family, registry
+from mindllm.families import find_family
 from mindllm.spec.decoder import logical_tensors
 from mindllm.training.callbacks import watching
 
@@ -46,7 +46,7 @@ def install(tmp_path, monkeypatch):
 
     yield install_package
     extensions.load.cache_clear()
-    registry._installed.cache_clear()
+    families._installed.cache_clear()
     for name in [name for name in sys.modules if name.startswith(("mindllm_example", "theirs"))]:
         del sys.modules[name]
 

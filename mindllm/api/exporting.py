@@ -1,23 +1,36 @@
-"""Writing a trained model in the formats of other tools."""
+"""Writing a trained model in the formats of other tools. A merged adapter must give the logits that it gave apart."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from mindllm import checkpoint, storage
+import numpy as np
+import psutil
+
+from mindllm import checkpoint, console, host, storage
 from mindllm.api.inference import inference_job
-from mindllm.api.merge_check import check_merge
+from mindllm.api.job import ConfigSource, Job
+from mindllm.checkpoint import Weights
 from mindllm.checkpoint.export import as_llama, check_target, export_adapter, export_weights
-from mindllm.errors import UserError
+from mindllm.errors import RunError, UserError
 from mindllm.families.family import Format
-from mindllm.job import ConfigSource, Job
-from mindllm.planning.kernels import choose_kernels
+from mindllm.planning.kernels import CPU_KERNELS, choose_kernels
+from mindllm.rehearsal.processes import run_apart
 from mindllm.result import Result
+from mindllm.runtime.setup import start_cpu
+from mindllm.spec.decoder import parameter_count
 from mindllm.spec.execution import Execution
 
+logger = logging.getLogger(__name__)
+
 _TARGETS = ("hf", "mindformers", "llama", "mindir", "peft")
+_TOKENS = 16
+_TOLERANCE = 1e-3  # of the largest logit
+_BYTES_A_PARAMETER = 6  # fp32, and room for the tensors on their way in
 
 
 def export(
@@ -74,3 +87,38 @@ def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
     run = Execution(precision=config.train.precision, seq_length=config.data.seq_length)
     run = replace(run, kernels=choose_kernels(run, arch, world.chip, config.ascend.fused))
     return export_mindir(arch, run, weights, out)
+
+
+def check_merge(adapted: Weights, merged: Weights) -> float | None:
+    """The largest difference on a row of random tokens, unless this host is too small to run the model."""
+    needed, available = _BYTES_A_PARAMETER * parameter_count(adapted.architecture), psutil.virtual_memory().available
+    if needed > available:
+        message = "The merged logits are not checked: that takes %.3g GB of memory, and %.3g GB are free."
+        logger.warning(message, needed / 1e9, available / 1e9)
+        return None
+    host.require_mindspore()
+    tasks = {
+        "Running the base with its adapter": partial(_logits, adapted, os.getcwd()),
+        "Running the merged model": partial(_logits, merged, os.getcwd()),
+    }
+    with console.phase("Comparing the merged model with its base and adapter"):
+        expected, actual = run_apart(tasks, at_once=1)
+    difference = float(np.abs(actual - expected).max())
+    if not difference <= _TOLERANCE * np.abs(expected).max():
+        raise RunError(f"The merged model's logits differ from those of base and adapter by {difference:.3g}.")
+    return difference
+
+
+def _logits(weights: Weights, working_folder: str) -> np.ndarray:
+    """In a process of its own, which leaves the caller's choice of device open. Paths may be relative."""
+    from mindllm.inference.mindir import loaded_logits, random_row
+
+    arch, scratch = replace(weights.architecture.bare(), lora=weights.architecture.lora), os.getcwd()
+    run = Execution(kernels=CPU_KERNELS, seq_length=min(_TOKENS, arch.positions))
+    start_cpu()
+    os.chdir(working_folder)
+    try:
+        forward = loaded_logits(arch, run, weights)
+    finally:
+        os.chdir(scratch)
+    return np.array(forward(random_row(arch, run.seq_length)).asnumpy())

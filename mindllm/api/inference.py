@@ -1,20 +1,27 @@
 """Using a trained model: evaluation and generation."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mindllm import console, host, launch, runtime, storage
+from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import OpenModel
 from mindllm.errors import UserError
+from mindllm.inference.overlap import PREDICTIONS, References
 from mindllm.inference.prompts import Prompter, Write, check_generation_layout
-from mindllm.inference.references import PREDICTIONS, References
-from mindllm.inference.report import evaluation_result
-from mindllm.job import ConfigSource, Job
 from mindllm.result import Result
 
 if TYPE_CHECKING:
     from mindllm.inference.engine import InferenceEngine
+
+Scores = dict[str, float]
+_PHRASES = {
+    "loss": "loss {loss:.4f}, perplexity {perplexity:.2f}, {tokens:,} tokens",
+    "accuracy": "accuracy {accuracy:.2%} on {blanks:,} blanks",
+    "bleu": "ROUGE-1 {rouge1:.2f}, ROUGE-2 {rouge2:.2f}, ROUGE-L {rougeL:.2f}, BLEU {bleu:.2f} on {replies:,} replies",
+}
 
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False) -> Result:
@@ -37,7 +44,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: b
         with storage.replacing(path) if engine.world.rank == 0 else open(os.devnull, "wb") as out:
             sources = {name: sources[name] | scores for name, scores in references.score(generator, out).items()}
         files["predictions"] = storage.address(path)
-    return evaluation_result(sources, **files)
+    return _evaluation_result(sources, **files)
 
 
 def predict(
@@ -112,3 +119,21 @@ def _engine(job: Job, model: OpenModel) -> "InferenceEngine":
     from mindllm.inference.engine import InferenceEngine
 
     return InferenceEngine(job.config, model.architecture, world, model.weights)
+
+
+def _evaluation_result(sources: dict[str, Scores], **fields: Any) -> Result:
+    """Each source has at least `loss` and `tokens`, which are also given for all together."""
+    tokens = sum(scores["tokens"] for scores in sources.values())
+    loss = sum(scores["loss"] * scores["tokens"] for scores in sources.values()) / tokens
+    sources = {name: _with_perplexity(scores) for name, scores in sources.items()}
+    total = _with_perplexity({"loss": loss, "tokens": tokens}) if len(sources) > 1 else next(iter(sources.values()))
+    shown = sources | {"All sources": total} if len(sources) > 1 else sources
+    lines = [
+        f"{name}: " + "; ".join(phrase.format(**scores) for key, phrase in _PHRASES.items() if key in scores)
+        for name, scores in shown.items()
+    ]
+    return Result("\n".join(lines), **total, sources=sources, **fields)
+
+
+def _with_perplexity(scores: Scores) -> Scores:
+    return scores | {"perplexity": math.inf if scores["loss"] > 700 else math.exp(scores["loss"])}

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mindllm import launch, storage
+from mindllm.api.job import Job
 from mindllm.api.training import launch_training, train
 from mindllm.config import Config
 from mindllm.config.data import Source
 from mindllm.data.sources import is_present
 from mindllm.errors import UserError
-from mindllm.job import Job
 from mindllm.launch import modelarts
 from mindllm.result import Result
 

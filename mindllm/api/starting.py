@@ -1,22 +1,25 @@
-"""First steps: the recipes that come with the package, and the demo."""
+"""First steps: the recipes that come with the package, the demo, and their data, which is made on the spot."""
 
+import json
 import logging
 import math
 import os
+import random
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mindllm import storage
-from mindllm.api import sample_data
-from mindllm.api.data import show
 from mindllm.api.inference import evaluate, predict
 from mindllm.api.rehearsal import rehearse
 from mindllm.api.reporting import write_report
-from mindllm.api.training import train
+from mindllm.api.training import show, train
 from mindllm.compat import load_config
+from mindllm.config import Config
 from mindllm.config.loading import dump_values, read_with_bases
 from mindllm.data.types import IGNORE
 from mindllm.errors import UserError
@@ -24,9 +27,24 @@ from mindllm.result import Result
 
 logger = logging.getLogger(__name__)
 
+
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"  # in a checkout
 _PROMPT = "A class definition"
+_Records = list[dict[str, Any]]
+_PASSAGE_CHARACTERS = 1000
+_HELD_OUT_EVERY = 12
+# The held-out requests name other cities, so a model must learn the task and not the answers.
+_CITIES = "Berlin Boston Cairo Chicago Delhi Dublin Geneva Lima London Madrid Moscow Paris Rome Seoul Tokyo Vienna"
+_OTHER_CITIES = "Athens Beijing Denver Lisbon Oslo Prague Sydney Toronto"
+_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+_NUMBERS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6}
+_REQUESTS = (
+    "Book {number} seats from {origin} to {goal} on {day}.",
+    "We need {number} tickets to {goal} on {day}, leaving {origin}.",
+    "On {day}, {number} of us travel from {origin} to {goal}.",
+    "Can you get {number} people to {goal} from {origin} this {day}?",
+)
 
 
 def init(recipe: str | None = None, *, out: str | os.PathLike[str] | None = None) -> Result:
@@ -45,7 +63,7 @@ def init(recipe: str | None = None, *, out: str | os.PathLike[str] | None = None
         raise UserError(f"There is no recipe {recipe!r}. {nearest}`mindllm init` lists them.")
     target = os.fspath(out or paths[name].name)
     storage.write_new(target, _standing_alone(paths[name]))
-    written = [f"Wrote {path}" for path in (target, *sample_data.write_missing(load_config(paths[name])))]
+    written = [f"Wrote {path}" for path in (target, *write_missing(load_config(paths[name])))]
     return Result("\n".join([*written, f"Edit {target}, then run: mindllm check --config {target}"]), out=target)
 
 
@@ -53,7 +71,7 @@ def quickstart(overrides: Sequence[str] = ()) -> Result:
     """Train a tokenizer and a small Baichuan2 under `output/`, sample from it, draw it and rehearse it on 4 cards."""
     recipe = RECIPES / "baichuan2" / "quickstart.yaml"
     config = load_config(recipe, overrides)
-    sample_data.write_missing(config)
+    write_missing(config)
     logger.info("[1/3] Training a tokenizer and a small Baichuan2 on Python's language reference")
     trained = train(recipe, overrides)
     logger.info("[2/3] Scoring the checkpoint, and sampling from it")
@@ -96,3 +114,47 @@ def _unigram_entropy(recipe: Path, overrides: Sequence[str]) -> float:
     rows = show(recipe, [*overrides, "data.train=[]"], rows=sys.maxsize)["rows"]  # with no others, the held-out rows
     counts = Counter(label for row in rows for label in row["labels"] if label != IGNORE)
     return -sum(count * math.log(count / counts.total()) for count in counts.values()) / counts.total()
+
+
+def write_missing(config: Config) -> list[str]:
+    """Write the sample files that `config` names, and return their paths. One that exists may be the user's by now."""
+    named = (source.path for source in config.data.train + config.data.eval)
+    missing = [path for path in named if path in _FILES and not os.path.lexists(path)]
+    for path in missing:
+        try:
+            storage.write_text(storage.local_path(path), "".join(json.dumps(line) + "\n" for line in _FILES[path]()))
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Run this in a folder of your own.") from None
+    return missing
+
+
+def _passages(held_out: bool) -> _Records:
+    """Python's language reference. Some topics contain others whole, so each paragraph is used only once."""
+    from pydoc_data.topics import topics
+
+    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    joined = [""]
+    for paragraph in filter(None, paragraphs):
+        if len(joined[-1]) >= _PASSAGE_CHARACTERS:
+            joined.append("")
+        joined[-1] += paragraph + "\n"
+    return [{"text": text} for index, text in enumerate(joined) if (index % _HELD_OUT_EVERY == 0) == held_out]
+
+
+def _conversations(count: int, cities: str, seed: str) -> _Records:
+    """Requests for tickets, each answered by a JSON record."""
+    draw, records = random.Random(seed), []
+    for _ in range(count):
+        (origin, goal), day, number = draw.sample(cities.split(), 2), draw.choice(_DAYS), draw.choice(list(_NUMBERS))
+        request = draw.choice(_REQUESTS).format(origin=origin, goal=goal, day=day, number=number)
+        reply = json.dumps({"from": origin, "to": goal, "day": day, "seats": _NUMBERS[number]})
+        records.append({"messages": [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]})
+    return records
+
+
+_FILES: dict[str, Callable[[], _Records]] = {
+    "output/sample_text/train.jsonl": partial(_passages, held_out=False),
+    "output/sample_text/held_out.jsonl": partial(_passages, held_out=True),
+    "output/sample_conversations/train.jsonl": partial(_conversations, 160, _CITIES, seed="train"),
+    "output/sample_conversations/held_out.jsonl": partial(_conversations, 16, _OTHER_CITIES, seed="held_out"),
+}

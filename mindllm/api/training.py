@@ -1,10 +1,31 @@
-"""Training, in this process or under msrun."""
+"""Preparing data and looking at it, and training, in this process or under msrun."""
 
 from collections.abc import Sequence
 
 from mindllm import checkpoint, data, launch, planning, storage
-from mindllm.job import ConfigSource, Job
+from mindllm.api.job import ConfigSource, Job
 from mindllm.result import Result
+
+
+def prepare(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
+    """Turn the raw files into MindRecord, unless that has been done."""
+    job = Job.load(config, overrides)
+    prepared = job.prepare(job.open())
+    data.publish(job.config)
+    return Result(prepared.summary(), **prepared.as_json())
+
+
+def show(
+    config: ConfigSource, overrides: Sequence[str] = (), *, rows: int | None = None, step: int | None = None
+) -> Result:
+    """The first rows of the training data, unshuffled, or the rows of one step."""
+    job = Job.load(config, overrides)
+    model = job.open()
+    prepared = job.prepare(model)
+    shown = data.show(
+        prepared.train or next(iter(prepared.eval.values())), job.config, model.tokenizer, count=rows, step=step
+    )
+    return Result(shown.summary(), **shown.as_json())
 
 
 def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
@@ -16,8 +37,8 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     settings = job.config
     world = job.start()
     from mindllm.training import resume
-    from mindllm.training.run import run_training
     from mindllm.training.run_dir import RunDir
+    from mindllm.training.trainer import run_training
 
     with RunDir(settings.output_dir, world).held() as output:
         resumed = resume.agree_on_start(settings, output)

@@ -1,5 +1,6 @@
 """Write weights in another tool's format, one tensor at a time, then read them back and compare."""
 
+import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -13,30 +14,38 @@ import numpy as np
 from mindllm import console, storage
 from mindllm.checkpoint.native import saved_tensors
 from mindllm.checkpoint.resolve import open_weights
-from mindllm.checkpoint.token_ids import token_settings, with_ends
 from mindllm.checkpoint.transforms import adapt, adapted_linears
 from mindllm.config.model import ModelConfig
+from mindllm.data.chat.template import TemplateChat
 from mindllm.errors import RunError, UserError, listed
 from mindllm.families.family import Format
 from mindllm.families.naming import StoredTensor
 from mindllm.formats import peft
 from mindllm.formats.arrays import Array, Layout, Shape, row_blocks, whole
 from mindllm.formats.ckpt import write_ckpt
-from mindllm.formats.companions import GENERATION, exported_files, is_displaced, source_files
-from mindllm.formats.hf_config import CONFIG, describe
-from mindllm.formats.huggingface import INDEX_SUFFIX, SAFETENSORS
+from mindllm.formats.huggingface import (
+    CONFIG,
+    GENERATION,
+    INDEX_SUFFIX,
+    SAFETENSORS,
+    describe,
+    exported_files,
+    is_displaced,
+    source_files,
+)
 from mindllm.formats.safetensors import write_safetensors
-from mindllm.formats.tables import naming_for
-from mindllm.formats.weights import Weights
+from mindllm.formats.weights import Weights, naming_for
 from mindllm.spec.architecture import NOT_EXPORTED
 from mindllm.spec.params import WEIGHTS
 from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+
 SHARD_BYTES = 5 * 10**9
 # Of the source's config.json. The last is transformers 5's name for `rope_theta` and `rope_scaling`, and would win.
 _OUTDATED = ("_name_or_path", "transformers_version", "rope_parameters")
+_END = "eos_token_id"
 
 
 def export_weights(weights: Weights, tokenizer: Tokenizer | None, to: Format, out: Path) -> None:
@@ -179,3 +188,43 @@ def _compare(weights: Weights, out: Path) -> None:
 
     if wrong := [name for name, array in weights.tensors.items() if differs(name, array.shape)]:
         raise RunError(f"The export does not read back as it was written. These differ: {listed(wrong)}.")
+
+
+def token_settings(source: dict[str, Any], tokenizer: Tokenizer, *, displaced: bool) -> dict[str, Any]:
+    """For config.json. The source's ids stay, unless they are those of a `displaced` tokenizer."""
+    ends = [*([] if displaced else _ends(source)), tokenizer.end_id, *_turn_ends(tokenizer)]
+    settings = {"bos_token_id": tokenizer.start_id, _END: _spelled(ends)}
+    if displaced and source.get("pad_token_id") is not None:
+        settings["pad_token_id"] = tokenizer.pad_id
+    return settings
+
+
+def with_ends(generation: bytes, config: dict[str, Any]) -> bytes:
+    """A generation_config.json that also stops where `config` does. If there is one, transformers reads it alone."""
+    try:
+        settings = storage.parse_json(generation)
+    except ValueError:
+        return generation
+    if set(_ends(config)) <= set(_ends(settings)):
+        return generation
+    settings[_END] = _spelled([*_ends(settings), *_ends(config)])
+    return f"{json.dumps(settings, indent=2, ensure_ascii=False)}\n".encode()
+
+
+def _turn_ends(tokenizer: Tokenizer) -> list[int]:
+    """Training ends a reply as the chat template does, which need not be with the tokenizer's end token."""
+    try:
+        return sorted(TemplateChat(tokenizer).stop_ids) if tokenizer.chat_template else []
+    except UserError:
+        logger.warning("mindllm cannot use the chat template, so %s may lack the token that ends a turn.", _END)
+        return []
+
+
+def _ends(settings: dict[str, Any]) -> list[int]:
+    value = settings.get(_END)
+    return [id_ for id_ in (value if isinstance(value, list) else [value]) if isinstance(id_, int)]
+
+
+def _spelled(ids: list[int]) -> int | list[int]:
+    distinct = list(dict.fromkeys(ids))
+    return distinct if len(distinct) > 1 else distinct[0]

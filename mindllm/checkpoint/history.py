@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
-from mindllm.config.checkpoint import CheckpointConfig
+from mindllm.config.training import CheckpointConfig
 from mindllm.formats.arrays import DamagedFile, row_blocks
 from mindllm.spec.params import STATE_KINDS
 

@@ -28,7 +28,7 @@ from mindllm.formats.arrays import (
     tile_exactly,
     whole,
 )
-from mindllm.formats.hf_config import parse_architecture
+from mindllm.formats.huggingface import parse_architecture
 from mindllm.formats.safetensors import write_safetensors
 from mindllm.formats.weights import Base, Weights
 from mindllm.spec.architecture import Architecture

@@ -1,8 +1,8 @@
-"""Saves checkpoints, and uploads them to a bucket, in the background while training goes on."""
+"""Saves checkpoints in the background while training goes on, once the disk is known to hold them."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +10,20 @@ from typing import Any
 
 from mindllm import storage
 from mindllm.checkpoint import history
-from mindllm.checkpoint.native import MANIFEST, failure_marker, part_marker, write_manifest, write_part
+from mindllm.checkpoint.native import MANIFEST, failure_marker, part_marker, saved_tensors, write_manifest, write_part
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError, UserError, listed
-from mindllm.formats.companions import SOURCE, source_files
+from mindllm.formats.huggingface import SOURCE, source_files
 from mindllm.formats.weights import Base
+from mindllm.mesh import Mesh
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.params import TensorSlice
+from mindllm.spec.decoder import decoder_spec
+from mindllm.spec.params import STATE_KINDS, TensorSlice
+from mindllm.spec.placement import placed_params
 from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
+
 
 PART_TIMEOUT = 3600.0  # seconds that rank 0 waits for the other ranks' parts; a collective's timeout must be longer
 
@@ -139,3 +143,44 @@ def _failure(folder: Path, error: Exception) -> RunError:
         f"Saving {storage.address(folder)} failed: {_cause(error)}. Earlier checkpoints are untouched; "
         "mend the cause and run the same command to continue from the newest."
     )
+
+
+def checkpoint_bytes(arch: Architecture, frozen: Sequence[str]) -> int:
+    saved = saved_tensors(arch)
+    return sum(
+        4 * tensor.size * (len(STATE_KINDS) if param.trained else 1)
+        for param in placed_params(decoder_spec(arch), Mesh(), frozen).values()
+        for tensor in param.stored_as
+        if tensor.name in saved
+    )
+
+
+def check_space(
+    config: Config, arch: Architecture, done: int, saves: Collection[int], keeps_best: bool = False
+) -> None:
+    """`saves` are the steps to be saved after `done`. The peak comes with the last, before the oldest is pruned."""
+    if not saves:
+        return
+    folder, size = storage.local_path(config.output_dir), checkpoint_bytes(arch, config.train.freeze)
+    free = storage.free_bytes(folder)
+    if storage.url_of(folder):
+        if free < size:
+            raise UserError(
+                f"{folder} has {_gb(free)} free, but a checkpoint of {_gb(size)} passes through it on its way to or "
+                "from the bucket. To use another disk, set MINDLLM_CACHE."
+            )
+        return
+    present = [step for step in history.complete_folders(config.output_dir) if step <= done]
+    kept = history.survivors([*present, *sorted(saves)[:-1]], config.checkpoint)
+    best = keeps_best and len(kept) < len(present) + len(saves) - 1  # It may be one that pruning would take.
+    count = max(len(kept) + best + 1 - len(present), 1)
+    if free < count * size:
+        raise UserError(
+            f"{config.output_dir} has {_gb(free)} free, but the run needs {_gb(count * size)} at its peak: {count} "
+            f"checkpoints of {_gb(size)}, as an old one goes only when the new one is complete. Free some space, "
+            "choose another output_dir, or keep fewer checkpoints."
+        )
+
+
+def _gb(count: int) -> str:
+    return f"{count / 1e9:.3g} GB" if count < 1e12 else f"{count / 1e9:,.0f} GB"

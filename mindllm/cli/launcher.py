@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mindllm import launch
-from mindllm.cli import scripts
-from mindllm.cli.run import execute
-from mindllm.config.values import MAX_CARDS, MAX_INT
+from mindllm.cli import execute, scripts
+from mindllm.config.section import MAX_CARDS, MAX_INT
 from mindllm.errors import UserError, brief
 from mindllm.launch.supervisor import CLUSTER_TIMEOUT
 from mindllm.result import Result

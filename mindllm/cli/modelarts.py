@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from mindllm.api.modelarts import boot
-from mindllm.cli.run import execute
+from mindllm.cli import execute
 from mindllm.config import Config
 from mindllm.errors import UserError
 from mindllm.result import Result

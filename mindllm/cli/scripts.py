@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from mindllm.api.scripts import run_script
-from mindllm.cli.run import execute
+from mindllm.api.legacy import run_script
+from mindllm.cli import execute
 from mindllm.compat import flags
 from mindllm.result import Result
 

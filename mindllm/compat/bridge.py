@@ -20,9 +20,8 @@ from mindllm.config.cluster import FusedConfig
 from mindllm.config.document import Document
 from mindllm.config.loading import validate
 from mindllm.config.model import ModelConfig
-from mindllm.config.section import Section
+from mindllm.config.section import Count, Rows, Section, Seed
 from mindllm.config.training import Precision
-from mindllm.config.values import Count, Rows, Seed
 from mindllm.data.types import IGNORE
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture

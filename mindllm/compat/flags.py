@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from mindllm.compat.mindformers_keys import M
-from mindllm.compat.model_zoo_keys import MODEL_ZOO
+from mindllm.compat.model_zoo import MODEL_ZOO
 
 _TRAIN, _EVAL = "train_dataset.data_loader", "eval_dataset.data_loader"
 

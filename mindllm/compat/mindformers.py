@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mindllm import storage
 from mindllm.checkpoint import history
-from mindllm.checkpoint.remote import recorded_architecture
+from mindllm.checkpoint.resolve import recorded_architecture
 from mindllm.compat.mindformers_keys import SAVING, TRAINING_MODES, M
 from mindllm.compat.mindformers_model import translate_model
 from mindllm.compat.mindformers_training import translate_layout, translate_training

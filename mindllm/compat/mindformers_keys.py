@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mindllm.compat.rules import Table, copied, ignored, read, refused
-from mindllm.config.values import Count, Degree, Fraction, Integer, NonNegative, PathName, Positive, Seed, Whole
-from mindllm.families.registry import LIMITS
+from mindllm.compat.recipe import Table, copied, ignored, read, refused
+from mindllm.config.section import Count, Degree, Fraction, Integer, NonNegative, PathName, Positive, Seed, Whole
+from mindllm.families import LIMITS
 
 M = "model.model_config."
 PET = f"{M}pet_config."

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from mindllm.config.section import Section
-from mindllm.config.values import Count, Degree, PathName, Positive, Whole
+from mindllm.config.section import Count, Degree, PathName, Positive, Section, Whole
 
 
 class ParallelConfig(Section):

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from mindllm import extensions
-from mindllm.config.section import Section
-from mindllm.config.values import MAX_FLOAT, BelowOne, Count, Integer, Location, Positive, Whole
+from mindllm.config.section import MAX_FLOAT, BelowOne, Count, Integer, Location, Positive, Section, Whole
 
 FORMATS = (
     "auto",

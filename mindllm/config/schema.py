@@ -4,15 +4,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from mindllm.config.checkpoint import CheckpointConfig
 from mindllm.config.cluster import AscendConfig, ParallelConfig
 from mindllm.config.data import DataConfig, TokenizerConfig
-from mindllm.config.generation import GenerationConfig
-from mindllm.config.lora import LoraConfig
-from mindllm.config.model import ModelConfig
-from mindllm.config.section import Section
-from mindllm.config.training import OptimizerConfig, TrainConfig
-from mindllm.config.values import Location, Seed
+from mindllm.config.model import GenerationConfig, LoraConfig, ModelConfig
+from mindllm.config.section import Location, Section, Seed
+from mindllm.config.training import CheckpointConfig, OptimizerConfig, TrainConfig
 
 
 class Config(Section):

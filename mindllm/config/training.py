@@ -1,4 +1,4 @@
-"""The `train` and `optimizer` blocks."""
+"""The `train`, `optimizer` and `checkpoint` blocks."""
 
 import re
 from typing import Annotated, Literal
@@ -6,8 +6,18 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mindllm import extensions
-from mindllm.config.section import Section, refuse_both
-from mindllm.config.values import BelowOne, Count, Factor, Fraction, NonNegative, Positive, Rows, Whole
+from mindllm.config.section import (
+    BelowOne,
+    Count,
+    Factor,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rows,
+    Section,
+    Whole,
+    refuse_both,
+)
 from mindllm.errors import brief
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -108,3 +118,16 @@ class OptimizerConfig(Section):
         if self.final_lr > self.lr and self.schedule in ("linear", "cosine", "wsd"):
             raise ValueError(f"`final_lr` ({self.final_lr:g}) is above `lr` ({self.lr:g}); lower it")
         return self
+
+
+class CheckpointConfig(Section):
+    every: Count | Literal["epoch"] | None = None
+    """Steps between checkpoints, or `epoch`. The last step is always saved."""
+    keep: Count = 2
+    """How many of the newest checkpoints to keep."""
+    keep_every: Count | None = None
+    """A checkpoint is also saved at each multiple of this step, and kept for good."""
+    resume: Literal["latest", "never"] | Count = "latest"
+    """Where `train` continues: at the newest sound checkpoint, nowhere, or at this step. Later ones are moved aside."""
+    allow_changes: bool = False
+    """Resume although settings or data differ from the checkpoint's."""

@@ -7,11 +7,11 @@ from pathlib import Path
 from mindllm import storage
 from mindllm.config.data import DataConfig, Source
 from mindllm.config.schema import Config
-from mindllm.data.formats import foreign, megatron
+from mindllm.data.formats import megatron, mindrecord
 from mindllm.data.formats.records import read_records
 from mindllm.data.preparation import cache, stored
+from mindllm.data.preparation.cache import Written
 from mindllm.data.preparation.encoding import Chunk, examples
-from mindllm.data.preparation.manifests import Written
 from mindllm.data.sources import Located, MissingSource, locate, patterns
 from mindllm.errors import UserError
 from mindllm.tokenizers import fetch_tokenizer
@@ -81,7 +81,7 @@ def _check_file(file: Path, source: Located, data: DataConfig) -> None:
     if source.kind == "prepared":
         check_prepared(file, data)
     elif source.kind == "mindrecord":
-        foreign.check_header(file, data.seq_length)
+        mindrecord.check_header(file, data.seq_length)
     elif source.kind == "megatron":
         if (indexed := megatron.IndexedFile(file)).holds_sft_rows(source.format):
             indexed.check_sft_rows(data.seq_length)

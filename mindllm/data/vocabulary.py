@@ -10,12 +10,12 @@ from mindllm.config.data import DataConfig
 from mindllm.config.schema import Config
 from mindllm.data.formats.schemas import texts
 from mindllm.data.preparation import cache
+from mindllm.data.preparation.cache import Trained
 from mindllm.data.preparation.encoding import chunks, examples
-from mindllm.data.preparation.manifests import Trained
 from mindllm.data.sources import Located, MissingSource, locate, stamp
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer, fetch_tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
-from mindllm.tokenizers.absent import NoTokenizer
+from mindllm.tokenizers.base import NoTokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """The trials that a machine's devices are put through."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,17 +8,17 @@ from mindllm import console, host
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.config.cluster import FusedConfig, ParallelConfig
-from mindllm.doctor.comparison import compare
-from mindllm.doctor.finding import Finding
 from mindllm.doctor.trial import RankTrial, on_devices, run_trial, try_operators
 from mindllm.errors import RunError, UserError
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import GIB
 from mindllm.planning.kernels import execution
+from mindllm.rehearsal.comparison import BOUNDS, Outcome, for_comparison, one_device, relative_difference, tensor_errors
 from mindllm.rehearsal.costs import compile_report
-from mindllm.rehearsal.reference import for_comparison, one_device
 from mindllm.rehearsal.shrink import changed, describe, shrink
+from mindllm.result import Finding
 from mindllm.spec.architecture import Architecture
+from mindllm.spec.params import TensorSource
 
 _CPU_WORKERS = 2
 _DROPOUT = 0.1
@@ -127,3 +127,22 @@ def _guarded(subject: str, trial: Callable[[], Iterator[Finding]]) -> Iterator[F
         yield from trial()
     except (RunError, UserError) as error:
         yield Finding(subject, "FAILED", str(error))
+
+
+def compare(
+    subject: str, ranks: Sequence[RankTrial], reference: Sequence[Outcome], start: TensorSource, precision: str
+) -> Finding:
+    """`reference` is from one device, so its tensors are whole. `start` holds the weights that both began with."""
+    pairs = [(ours.result, theirs.result) for rank in ranks for ours, theirs in zip(rank.steps, reference, strict=True)]
+    loss = max(relative_difference(ours.loss, theirs.loss) for ours, theirs in pairs)
+    norm = max(relative_difference(ours.grad_norm, theirs.grad_norm) for ours, theirs in pairs)
+    slices = [tensor for rank in ranks for tensor in rank.steps[-1].slices]
+    errors = tensor_errors(slices, reference[-1].slices, start, precision)
+    worst = max(errors, key=errors.__getitem__)
+    scalar_bound, tensor_bound = BOUNDS[precision]
+    detail = (
+        f"the loss differs by {loss:.1e} and the gradient norm by {norm:.1e} (bound {scalar_bound:g}); "
+        f"of the tensors, the {worst} differs most, by {errors[worst]:.1e} (bound {tensor_bound:g})"
+    )
+    passed = max(loss, norm) <= scalar_bound and errors[worst] <= tensor_bound
+    return Finding.judged(subject, passed, detail, loss=loss, grad_norm=norm, tensors=errors)

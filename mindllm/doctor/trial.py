@@ -18,8 +18,8 @@ from mindllm import console, launch, runtime
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.data import Batch, synthetic_batch
-from mindllm.doctor.finding import Finding
-from mindllm.rehearsal.reference import STEPS, Outcome, trial_args
+from mindllm.rehearsal.comparison import STEPS, Outcome, trial_args
+from mindllm.result import Finding
 from mindllm.spec.architecture import Architecture
 
 Done = TypeVar("Done")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from mindllm.doctor.finding import Finding
 from mindllm.host import SUPPORTED_MINDSPORE, fits, installed, rehearsal_notes, why_no_partitioner, why_no_rehearsal
+from mindllm.result import Finding
 
 REQUIRED = {"python": ">=3.10,<3.13", "numpy": "<2", "mindspore": SUPPORTED_MINDSPORE}
 _DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")

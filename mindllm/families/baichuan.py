@@ -1,4 +1,7 @@
-"""Baichuan: RMSNorm, SwiGLU, no biases and a packed QKV; RoPE at 7B and ALiBi at 13B."""
+"""Baichuan: RMSNorm, SwiGLU, no biases and a packed QKV; RoPE at 7B and ALiBi at 13B.
+
+Baichuan2 has a larger vocabulary, and a head whose rows have unit length.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -106,4 +109,16 @@ BAICHUAN = Family(
     recognises=lambda config: config.get("vocab_size") == SEVEN_B.vocab,
     from_hf=from_hf,
     to_hf=to_hf,
+)
+
+
+VOCAB = 125696
+
+BAICHUAN2 = replace(
+    BAICHUAN,
+    presets={
+        size: replace(arch, family="baichuan2", vocab=VOCAB, head="normalized")
+        for size, arch in BAICHUAN.presets.items()
+    },
+    recognises=lambda config: config.get("vocab_size") == VOCAB,
 )

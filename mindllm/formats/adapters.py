@@ -12,12 +12,11 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from mindllm.config.lora import Lora, Target
+from mindllm.config.model import Lora, Target
 from mindllm.errors import UserError, listed
 from mindllm.families.naming import Naming, StoredTensor
 from mindllm.formats.arrays import FLOATS, Array, InMemory, whole
-from mindllm.formats.tables import refuse_misfits
-from mindllm.formats.weights import Weights
+from mindllm.formats.weights import Weights, refuse_misfits
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import logical_tensors
 from mindllm.spec.params import TensorSpec

@@ -1,32 +1,139 @@
-"""Open a Hugging Face folder, and fetch one from the hub."""
+"""A Hugging Face folder: its config.json, its weights, and the files that travel with them and are never run."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from mindllm import storage
 from mindllm.config.model import ModelConfig
-from mindllm.errors import UserError, listed
+from mindllm.errors import UserError, brief, listed
+from mindllm.families import FAMILIES, check_shape, family_names, find_family
+from mindllm.families.family import Family, HfConfig
 from mindllm.formats.arrays import Array, DamagedFile
-from mindllm.formats.companions import FETCHED
-from mindllm.formats.hf_config import CONFIG, read_description
 from mindllm.formats.safetensors import open_safetensors
-from mindllm.formats.tables import logical_arrays, naming_for
 from mindllm.formats.torch import open_torch
-from mindllm.formats.weights import Weights
+from mindllm.formats.weights import Weights, logical_arrays, naming_for
+from mindllm.spec.architecture import NOT_EXPORTED, Architecture
+from mindllm.storage.local import read_small_files
+from mindllm.storage.parsing import wrap_errors
+from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+
+CONFIG = "config.json"
+
+
+# Published configs name neither the head nor the position scheme, so an export records them under this key.
+RECORD = "mindllm"
+_RECORD_VERSION = 1
+_RECORDED = ("family", "head", "position_scheme")
+SOURCE = "source"  # their folder within a checkpoint
+GENERATION = "generation_config.json"
+FETCHED = ("*.json", "*.model", "merges.txt", "*.py", "*.jinja")  # from a hub or a bucket, besides the tensors
+_MODELLING = ("*.py", CONFIG)
+_TOKENIZER_BOUND = ("*.model", "tokenizer.json", GENERATION)
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
-
 _CONTAINERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     SAFETENSORS: open_safetensors,
     "pytorch_model.bin": open_torch,
 }
+
+
+def read_description(path: Path, model: ModelConfig) -> Architecture:
+    """`model` settles the family where the file leaves it open."""
+    config = storage.read_json(path)
+    with wrap_errors(path, "Compare it with the config.json that was published with these weights."):
+        record = config.get(RECORD, {})
+        if record and record["version"] != _RECORD_VERSION:
+            raise UserError(f"{path}: its `{RECORD}` entry is not of version {_RECORD_VERSION}, so upgrade mindllm.")
+        family = _family(path, config, record.get("family") or model.family)
+        fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
+        return parse_architecture(replace(family.smallest, **fields).as_json())
+
+
+def describe(arch: Architecture) -> dict[str, Any]:
+    """The config.json of an architecture, unless the family's readers would build another model from it."""
+    family = find_family(arch.family)
+    config = {"model_type": family.model_type, **family.to_hf(arch)}
+    understood = vars(replace(family.smallest, **family.from_hf(config)))
+    lost = [
+        f"{key} = {value}" for key, value in vars(arch).items() if value != understood[key] and key not in NOT_EXPORTED
+    ]
+    if understood["head"] == "normalized" and arch.head == "plain":
+        lost.remove("head = plain")
+        logger.warning("The head is plain, and config.json records that, but %s's own code normalises it.", arch.family)
+    if lost:
+        remedy = " Add model.head=plain to fold the normalisation in." if "head = normalized" in lost else ""
+        raise UserError(f"Other tools cannot build a {arch.family} model with {', '.join(lost)}.{remedy}")
+    return config | {RECORD: {"version": _RECORD_VERSION, **{key: getattr(arch, key) for key in _RECORDED}}}
+
+
+def parse_architecture(fields: dict[str, Any]) -> Architecture:
+    """Raises ValueError for fields from a file that make no architecture."""
+    arch = TypeAdapter(Architecture).validate_json(json.dumps(fields))
+    # A file is held to the ranges of the blocks that could have made it.
+    block = {key: value for key, value in vars(arch).items() if key in ModelConfig.model_fields}
+    ModelConfig.model_validate(block | {"experts": arch.experts or None})
+    if arch.family not in FAMILIES and arch.family not in family_names():
+        raise ValueError(f"there is no family {arch.family!r}; if a package adds it, install that")
+    try:
+        check_shape(arch)
+    except UserError as error:
+        cause, *_remedy_for_a_config = str(error).replace("model.", "").split(". ")
+        raise ValueError(cause) from error
+    return arch
+
+
+def _family(path: Path, config: HfConfig, named: str | None) -> Family:
+    families = list(map(find_family, family_names()))
+    candidates = [family for family in families if family.model_type == config["model_type"]]
+    if not candidates:
+        known = ", ".join(dict.fromkeys(family.model_type for family in families))
+        raise UserError(f"{path}: model_type {brief(repr(config['model_type']))} is not supported. These are: {known}.")
+    recognised = next((family for family in candidates if family.recognises(config)), None)
+    family = recognised if named is None else next((family for family in candidates if family.name == named), None)
+    if family is None:
+        heads = " or ".join(f"{family.name} (a {family.smallest.head} head)" for family in candidates)
+        cause = "nothing says which family this is" if named is None else f"this is no {brief(named)} model"
+        raise UserError(f"{path}: {cause}. Set model.family to {heads}.")
+    if recognised and recognised.smallest.head != family.smallest.head and RECORD not in config:
+        logger.warning("These weights look like %s's, whose head differs from %s's.", recognised.name, family.name)
+    return family
+
+
+def source_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """Those of a Hugging Face folder, or those that a checkpoint carries. Another tokenizer displaces theirs."""
+    home = folder / SOURCE if (folder / SOURCE / CONFIG).is_file() else folder
+    if not (home / CONFIG).is_file():
+        return {}
+    bound = read_small_files(home, _TOKENIZER_BOUND)
+    return read_small_files(home, _MODELLING) | ({} if is_displaced(bound, tokenizer) else bound)
+
+
+def is_displaced(source: Mapping[str, bytes], tokenizer: Tokenizer | None) -> bool:
+    """Whether the tokenizer is not the one among the source's files, whose token ids then mean nothing."""
+    return bool(tokenizer and tokenizer.files and tokenizer.files[tokenizer.model_file] not in source.values())
+
+
+def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """The source's files and the tokenizer's. A vocabulary keeps the name that the source's own code looks for."""
+    source = source_files(folder, tokenizer)
+    if not (tokenizer and tokenizer.files):
+        return source
+    vocabulary, own = tokenizer.files[tokenizer.model_file], tokenizer.exported_files()
+    if vocabulary in source.values():
+        own = {name: content for name, content in own.items() if content != vocabulary}
+    return {**source, **own}
 
 
 def is_weights_file(path: Path) -> bool:

@@ -6,17 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mindllm import storage
-from mindllm.config.lora import LoraConfig
-from mindllm.config.model import ModelConfig
+from mindllm.config.model import LoraConfig, ModelConfig
 from mindllm.errors import UserError, brief, listed
 from mindllm.families import find_family, resolve_architecture
 from mindllm.formats.adapters import Adapter, logical_adapter, read_factors
 from mindllm.formats.arrays import Array, DamagedFile, ShardedArray, tile_exactly
 from mindllm.formats.ckpt import open_ckpt
-from mindllm.formats.hf_config import CONFIG, RECORD, read_description
+from mindllm.formats.huggingface import CONFIG, RECORD, read_description
 from mindllm.formats.strategy import TensorLayout, read_strategies
-from mindllm.formats.tables import logical_arrays, naming_for
-from mindllm.formats.weights import Weights
+from mindllm.formats.weights import Weights, logical_arrays, naming_for
 from mindllm.spec.architecture import Architecture
 
 logger = logging.getLogger(__name__)

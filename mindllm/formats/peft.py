@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mindllm import storage
-from mindllm.config.lora import Lora
+from mindllm.config.model import Lora
 from mindllm.errors import UserError, brief
 from mindllm.families.family import positive, require
 from mindllm.formats.adapters import Adapter, Factors, adaptable_layers, logical_adapter, read_factors, stored_factors
 from mindllm.formats.arrays import Array
 from mindllm.formats.safetensors import open_safetensors, write_safetensors
-from mindllm.formats.tables import naming_for
 from mindllm.formats.torch import open_torch
-from mindllm.formats.weights import Base, Weights
+from mindllm.formats.weights import Base, Weights, naming_for
 from mindllm.spec.architecture import Architecture
 from mindllm.storage.parsing import layer_pattern, wrap_errors
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mindllm.errors import UserError, brief
 from mindllm.formats.arrays import DamagedFile, Shape
-from mindllm.formats.protobuf import Message, open_message
+from mindllm.formats.ckpt import Message, open_message
 from mindllm.spec.params import Region
 from mindllm.storage.parsing import wrap_errors
 

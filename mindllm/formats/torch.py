@@ -1,21 +1,23 @@
 """Files written by `torch.save`, read without PyTorch.
 
 They hold a pickle. Its every name is looked up in a short table of inert stand-ins, so nothing that a file names is
-imported or run.
+imported or run. Python's unpickler could be kept from importing too, but a few bytes still make it take all memory,
+hash for ever or crash. In `_unpickle`, an instruction only builds a plain value, and nothing recurses.
 """
 
 import io
 import math
 import operator
+import pickletools
 import struct
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from mindllm.errors import UserError, brief, listed
-from mindllm.formats import pickles
 from mindllm.formats.arrays import BFLOAT16, Array, DamagedFile, FileArray, Shape, Transposed, as_shape
 from mindllm.storage.parsing import fault
 
@@ -34,6 +36,18 @@ _STORAGE_TYPES: dict[str, np.dtype] = {
     "ByteStorage": np.dtype(np.uint8),
     "BoolStorage": np.dtype(bool),
 }
+_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
+_LITERALS |= {"BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"}
+_FRESH: dict[str, Callable[[], object]] = {
+    "NONE": lambda: None,
+    "NEWTRUE": lambda: True,
+    "NEWFALSE": lambda: False,
+    "EMPTY_TUPLE": tuple,
+    "EMPTY_LIST": list,
+    "EMPTY_DICT": dict,
+}
+_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
+_TO_THE_MARK = {"TUPLE", "APPENDS", "SETITEMS"}
 
 
 class _Storage(NamedTuple):
@@ -54,12 +68,12 @@ class _Unpickler:
         self.storages: dict[str, _Storage] = {}
 
     def load(self, file: BinaryIO) -> Any:
-        return pickles.load(file, self._find, self._storage)
+        return _unpickle(file, self._find, self._storage)
 
     def _find(self, module: str, name: str) -> object:
         match module, name:
             case "collections", "OrderedDict":
-                return pickles.ordered_dict
+                return _ordered_dict
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda arguments: _Tensor(*arguments[:4])
             case "torch._utils", "_rebuild_parameter":
@@ -72,7 +86,7 @@ class _Unpickler:
         )
 
     def _storage(self, identifier: Any) -> _Storage:
-        storage_type, key = map(pickles.text, identifier[1:3])
+        storage_type, key = map(_text, identifier[1:3])
         return self.storages.setdefault(key, _Storage(key, _STORAGE_TYPES[storage_type]))
 
 
@@ -122,7 +136,7 @@ def _read_legacy(file: BinaryIO, path: Path) -> tuple[object, dict[str, tuple[in
     _version, _system, tensors, keys = (unpickler.load(head) for _ in range(4))
     file.seek(head.tell())
     extents = {}
-    for key in map(pickles.text, keys):
+    for key in map(_text, keys):
         (count,) = struct.unpack("<Q", file.read(8))
         extents[key] = (file.tell(), count * unpickler.storages[key].dtype.itemsize)
         file.seek(sum(extents[key]))
@@ -143,3 +157,60 @@ def _array(path: Path, name: str, tensor: _Tensor, start: int, length: int) -> A
 
 def _is_row_major(shape: Shape, strides: Shape) -> bool:
     return all(length == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, length in enumerate(shape))
+
+
+def _unpickle(file: IO[bytes], find: Callable[[str, str], object], persistent: Callable[[Any], object]) -> Any:
+    """`find` gives the stand-in for a module's name. A stand-in that can be called takes its arguments as one tuple."""
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[Any, Any] = {}
+    for opcode, argument, position in pickletools.genops(file):
+        name, items = opcode.name, []
+        if name in _OPERANDS or name in _TO_THE_MARK:
+            start = -_OPERANDS[name] if name in _OPERANDS else marks.pop()
+            items, stack[start:] = stack[start:], []
+        match name:
+            case _ if name in _LITERALS:
+                stack.append(argument)
+            case _ if name in _FRESH:
+                stack.append(_FRESH[name]())
+            case "MARK":
+                marks.append(len(stack))
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(items))
+            case "APPEND" | "APPENDS":
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                stack[-1].update(zip(map(_text, items[::2]), items[1::2], strict=True))
+            case "GLOBAL":
+                stack.append(find(*str(argument).split(" ", 1)))
+            case "STACK_GLOBAL":
+                stack.append(find(_text(stack.pop(-2)), _text(stack.pop())))
+            case "REDUCE":
+                stack.append(stack.pop(-2)(stack.pop()))
+            case "BINPERSID":
+                stack.append(persistent(stack.pop()))
+            case "BUILD":  # a state_dict's attributes, which only give the versions of its layers
+                stack.pop()
+            case _ if name not in ("PROTO", "FRAME", "STOP"):
+                raise ValueError(f"byte {position} of its index holds {name}, which no dictionary of tensors needs")
+    return stack.pop()
+
+
+def _text(value: object) -> str:
+    """A key or a name. Anything that can nest is refused, as hashing or printing it might never end."""
+    if not isinstance(value, str | int):
+        raise ValueError(f"a {type(value).__name__} stands where a name belongs")
+    return str(value)
+
+
+def _ordered_dict(arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """Python 2 passes the items as a list. It is emptied, so that a pickle cannot have one list copied many times."""
+    pairs = arguments[0] if arguments else []
+    items = {_text(key): value for key, value in pairs}
+    pairs.clear()
+    return items

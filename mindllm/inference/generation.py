@@ -1,4 +1,7 @@
-"""Continuing prompts: what each call of the graphs is fed, in NumPy."""
+"""Continuing prompts, in NumPy: what each call of the graphs is fed, and how a token is chosen from its logits.
+
+Ranks that hold the same logits and seed choose alike.
+"""
 
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -7,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindllm.config.generation import GenerationConfig
+from mindllm.config.model import GenerationConfig
 from mindllm.errors import RunError
-from mindllm.inference.sampling import choose
 
 # Prompts go in this many tokens at a time, and replies one at a time. So two graphs serve every length.
 CHUNK = 32
@@ -119,3 +121,30 @@ class Generator:
 
 def _shared_start(first: list[int], second: list[int]) -> int:
     return sum(itertools.takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))
+
+
+def choose(logits: np.ndarray, seen: Sequence[int], settings: GenerationConfig, random: np.random.Generator) -> int:
+    ids, probabilities = distribution(logits, seen, settings)
+    return int(random.choice(ids, p=probabilities))
+
+
+def distribution(logits: np.ndarray, seen: Sequence[int], settings: GenerationConfig) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that may come next, and their probabilities. The steps are in transformers' order."""
+    scores, penalty = logits.astype(np.float64), settings.repetition_penalty
+    if penalty != 1:
+        repeated = np.unique(seen)
+        scores[repeated] *= np.where(scores[repeated] < 0, penalty, 1 / penalty)
+    temperature = settings.temperature
+    if temperature is None:
+        temperature = 1 if settings.top_k or settings.top_p else 0
+    if temperature == 0:
+        return scores.argmax(keepdims=True), np.ones(1)
+    ids = np.arange(len(scores))
+    if settings.top_k and settings.top_k < len(scores):
+        ids = np.argpartition(scores, -settings.top_k)[-settings.top_k :]
+    weights = np.exp((scores[ids] - scores.max()) / temperature)
+    if settings.top_p:
+        order = np.argsort(-weights)
+        kept = order[: np.searchsorted(weights[order].cumsum(), settings.top_p * weights.sum()) + 1]
+        ids, weights = ids[kept], weights[kept]
+    return ids, weights / weights.sum()

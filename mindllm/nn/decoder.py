@@ -1,14 +1,93 @@
-"""The one decoder, which every family configures."""
+"""The one decoder, which every family configures: its blocks, its pipeline stages, and multi-token prediction."""
+
+from collections.abc import Callable, Sequence
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindllm.nn import Layer
-from mindllm.nn.block import Stage
+from mindllm.nn.attention import Attention, CosSin, Masks
+from mindllm.nn.cache import CacheSlots
+from mindllm.nn.dropout import hidden_dropout
 from mindllm.nn.embedding import Embedding, Head
+from mindllm.nn.masks import AdditiveMasks, FlashMasks
+from mindllm.nn.mlp import MLP
+from mindllm.nn.moe import MoE, TokenMask
 from mindllm.nn.norm import build_norm
+from mindllm.nn.positions import RotaryEmbedding
 from mindllm.runtime.context import BuildContext
-from mindllm.spec.decoder import DecoderSpec
+from mindllm.spec.attention import AttentionSpec
+from mindllm.spec.decoder import BlockSpec, DecoderSpec, LayerSpec, MTPSpec
+from mindllm.spec.linear import NormSpec
+from mindllm.spec.mlp import MLPSpec, MoESpec
+
+_CELLS: dict[type, Callable[..., Layer]] = {NormSpec: build_norm, AttentionSpec: Attention, MLPSpec: MLP, MoESpec: MoE}
+
+
+def build(spec: LayerSpec, ctx: BuildContext, prefix: str) -> Layer:
+    return _CELLS[type(spec)](spec, ctx, prefix)
+
+
+class Block(Layer):
+    def __init__(self, spec: BlockSpec, ctx: BuildContext, prefix: str) -> None:
+        super().__init__()
+        self.add_mlp = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")  # the block's output is always saved
+        ctx, hidden = ctx.recomputed("full"), spec.norm.hidden.size
+        self.attention_norm = build(spec.norm, ctx, f"{prefix}attention_norm.")
+        self.attention = build(spec.attention, ctx, f"{prefix}attention.")
+        self.attention_dropout = hidden_dropout(ctx, f"{prefix}attention.output", spec.dropout, hidden)
+        self.add_attention = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")
+        self.mlp_norm = build(spec.norm, ctx, f"{prefix}mlp_norm.")
+        self.mlp = build(spec.mlp, ctx, f"{prefix}mlp.")
+        self.mlp_dropout = hidden_dropout(ctx, f"{prefix}mlp.down", spec.dropout, hidden)
+
+    def construct(
+        self, x: Tensor, cos_sin: CosSin, masks: Masks, dropout_seeds: Tensor, token_mask: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        attention_output = self.attention(self.attention_norm(x), cos_sin, masks, dropout_seeds)
+        x = self.add_attention(x, self.attention_dropout(attention_output, dropout_seeds))
+        mlp_output, router_stats = self.mlp(self.mlp_norm(x), dropout_seeds, token_mask)
+        return self.add_mlp(x, self.mlp_dropout(mlp_output, dropout_seeds)), router_stats
+
+
+class Stage(Layer):
+    """Consecutive blocks, by prefix. They make their own masks and rotary angles.
+
+    So only the hidden states and, in training, the MoE routers' per-sequence statistics cross a stage boundary.
+    """
+
+    def __init__(
+        self, blocks: Sequence[tuple[str, BlockSpec]], ctx: BuildContext, follows_router: bool = False
+    ) -> None:
+        super().__init__()
+        attention = blocks[0][1].attention
+        self.view = ctx.global_batch_view()
+        self.rotary = RotaryEmbedding(attention.rope, ctx) if attention.rope else None
+        masks = CacheSlots if ctx.mode == "decode" else FlashMasks if ctx.kernels.flash_attention else AdditiveMasks
+        self.masks = masks(attention, ctx)
+        self.blocks = nn.CellList([Block(spec, ctx, prefix) for prefix, spec in blocks], auto_prefix=False)
+        routers = sum(spec.has_router for _, spec in blocks)
+        self.token_mask = TokenMask(ctx) if routers else None
+        operands = routers + follows_router if ctx.mode == "train" else 0
+        self.concat = ctx.op(ops.Concat(1), ", ".join(["batch stats"] * operands)) if operands else None
+
+    def construct(
+        self,
+        hidden_states: Tensor,
+        earlier_stats: Tensor | None,
+        position_ids: Tensor,
+        mask_input: Tensor,
+        dropout_seeds: Tensor,
+        segment_ids: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        cos_sin = None if self.rotary is None else self.rotary(self.view(position_ids))
+        masks, dropout_seeds = self.masks(self.view(mask_input)), self.view(dropout_seeds)
+        token_mask = None if self.token_mask is None else self.token_mask(segment_ids)
+        router_stats = () if earlier_stats is None else (earlier_stats,)
+        for block in self.blocks:
+            hidden_states, own_stats = block(hidden_states, cos_sin, masks, dropout_seeds, token_mask)
+            router_stats += own_stats
+        return hidden_states, None if self.concat is None else self.concat(router_stats)
 
 
 class Decoder(Layer):
@@ -53,3 +132,31 @@ class CausalLM(Layer):
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return ops.cast(self.head(self.final_norm(hidden_states)), ms.float32)
+
+
+class MTPLayer(Layer):
+    """One depth of multi-token prediction: norm(block(W [norm(embedding of the next token); norm(hidden states)]))."""
+
+    def __init__(self, spec: MTPSpec, ctx: BuildContext, prefix: str) -> None:
+        super().__init__()
+        self.embedding = Embedding(spec.embedding, ctx, f"{prefix}embedding")
+        self.token_norm = build_norm(spec.norm, ctx, f"{prefix}token_norm.")
+        self.hidden_norm = build_norm(spec.norm, ctx, f"{prefix}stream_norm.")
+        self.weight = ctx.parameters[f"{prefix}merge.weight"]
+        self.concat = ctx.op(ops.Concat(1), "sp_tokens hidden, sp_tokens hidden")
+        self.merge = ctx.op(ops.MatMul(transpose_b=True), "sp_tokens pair, hidden pair")
+        self.stage = Stage([(prefix, spec.block)], ctx)
+        self.final_norm = build_norm(spec.norm, ctx, f"{prefix}final_norm.")
+
+    def construct(
+        self,
+        hidden_states: Tensor,
+        position_ids: Tensor,
+        mask_input: Tensor,
+        dropout_seeds: Tensor,
+        next_ids: Tensor,
+        next_position_ids: Tensor,
+    ) -> Tensor:
+        next_tokens = self.token_norm(self.embedding(next_ids, next_position_ids, dropout_seeds))
+        merged = self.merge(self.concat((next_tokens, self.hidden_norm(hidden_states))), self.weight)
+        return self.final_norm(self.stage(merged, None, position_ids, mask_input, dropout_seeds, None)[0])

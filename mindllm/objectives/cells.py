@@ -7,10 +7,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindllm.nn import Layer
-from mindllm.nn.decoder import Decoder
+from mindllm.nn.decoder import Decoder, MTPLayer
 from mindllm.nn.embedding import Head
 from mindllm.nn.loss import Loss
-from mindllm.nn.mtp import MTPLayer
 from mindllm.nn.norm import build_norm
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.decoder import DecoderSpec, OutputSpec

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
-from mindllm.config.values import MAX_CARDS
+from mindllm.config.section import MAX_CARDS
 from mindllm.mesh import Mesh
 from mindllm.planning.checks import check_split, divisors, is_partitionable
 from mindllm.planning.chips import Chip

@@ -1,15 +1,87 @@
-"""Whether a layout's steps match one device's."""
+"""The trial that a layout is put through, what one fp32 CPU device makes of it, and how far a layout may stray."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from mindllm.checkpoint import InitialWeights
+from mindllm.config.cluster import ParallelConfig
+from mindllm.config.schema import Config
 from mindllm.config.training import OptimizerConfig
-from mindllm.rehearsal.reference import Outcome
-from mindllm.spec.params import FIRST_MOMENT, WEIGHTS, Region
+from mindllm.data import Batch, synthetic_batch
+from mindllm.rehearsal.processes import run_apart
+from mindllm.rehearsal.shrink import changed
+from mindllm.runtime.setup import start
+from mindllm.spec.architecture import Architecture
+from mindllm.spec.params import FIRST_MOMENT, WEIGHTS, Region, TensorSlice, TensorSource
+from mindllm.training.step_io import StepArgs, StepResult
 
+STEPS = 3
 TOLERANCE = 1e-5  # relative for the loss and the gradient norm, absolute for tensors
+# Relative bounds: on the loss and the gradient norm, and on each tensor's gradient and update.
+BOUNDS = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 2e-2), "bf16": (4e-2, 1.6e-1)}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One step's result on one rank, and the state that it left there."""
+
+    result: StepResult
+    slices: list[TensorSlice]
+
+
+@dataclass(frozen=True)
+class Reference:
+    steps: list[Outcome]
+    evaluation: float  # of the trained weights
+
+
+def for_comparison(config: Config) -> Config:
+    """With a small eps, Adam would magnify the rounding noise in a zero gradient, and hide a mis-scaled one."""
+    clip_norm = config.optimizer.clip_norm and 0.25  # low enough to act
+    return changed(config, optimizer={"eps": 1e-3, "clip_norm": clip_norm}, train={"mode": "graph"})
+
+
+def trial_args(config: Config, step: int) -> StepArgs:
+    """The rate and the scale change at every step, so that a graph which ignores either is caught."""
+    return StepArgs(step, 1e-3 * step, 2.0 ** (6 + step) if config.train.precision == "fp16" else 1.0, step - 1)
+
+
+def trial_batches(config: Config, arch: Architecture, step: int) -> list[Batch]:
+    return [synthetic_batch(config, arch.vocab, step=step, dp_rank=rank) for rank in range(config.parallel.dp)]
+
+
+def evaluation_batches(config: Config, arch: Architecture) -> list[Batch]:
+    """For each data-parallel rank, one micro-batch a stage."""
+    return [batch.take(slice(config.parallel.pp * config.micro_batch)) for batch in trial_batches(config, arch, 0)]
+
+
+def one_device(config: Config, arch: Architecture) -> Reference:
+    """Runs the trial with MindSpore's CPU kernels, in a process of its own."""
+    return run_apart({"the run on one CPU device": partial(_run, config, arch)})[0]
+
+
+def _run(config: Config, arch: Architecture) -> Reference:
+    from mindllm.training.engine import TrainEngine
+
+    rows = config.micro_batch
+    single = changed(config, device="cpu", parallel=ParallelConfig(), train={"precision": "fp32", "micro_batch": rows})
+    single = changed(single, ascend={"profile_steps": None, "jit_level": "O0"})
+    engine = TrainEngine(single, arch, start(single))
+    engine.compile()
+    engine.load(InitialWeights(arch, config.seed))
+    batches: Iterable[tuple[int, Batch]] = ((n, trial_batches(single, arch, n)[0]) for n in range(1, STEPS + 1))
+    steps = [
+        Outcome(engine.step(feed, trial_args(single, step)), list(engine.state_dict()))
+        for step, feed in enumerate(engine.prefetch(batches), 1)
+    ]
+    starts = range(0, config.parallel.pp * rows, rows)
+    held_out = [batch.take(slice(at, at + rows)) for batch in evaluation_batches(config, arch) for at in starts]
+    losses = [float(engine.evaluator.run(batch)) for batch in held_out]
+    return Reference(steps, float(np.sum(losses)))
 
 
 def relative_difference(value: float, expected: float) -> float:
@@ -68,3 +140,34 @@ class Comparison:
                 before = self._moments.get((rank, tensor.name), 0)
                 self._moments[rank, tensor.name] = tensor.values
                 yield "gradient", tensor.name, tensor.region, (tensor.values - beta * before) * (unclip / (1 - beta))
+
+
+def tensor_errors(
+    slices: Sequence[TensorSlice], expected: Sequence[TensorSlice], start: TensorSource, precision: str
+) -> dict[str, float]:
+    """Adam's first moments stand for the gradients, whose running mean they are.
+
+    In 16 bits a token near a tie may rightly go to another expert, so the layers that route are left out.
+    """
+    routed = tuple(tensor.name.partition(".router.")[0] for tensor in expected if ".router." in tensor.name)
+    errors = {}
+    for label, kind in (("gradient", FIRST_MOMENT), ("update", WEIGHTS)):
+        wholes = {tensor.name: tensor for tensor in expected if tensor.kind == kind}
+        found = {name: np.full_like(whole.values, np.nan) for name, whole in wholes.items()}
+        for tensor in slices:
+            if tensor.kind == kind:
+                found[tensor.name][tensor.region] = tensor.values
+        sizes = {name: _rms(whole.values - start.read(kind, name, whole.region)) for name, whole in wholes.items()}
+        largest = max(sizes.values())
+        for name, whole in wholes.items():
+            if precision != "fp32" and name.startswith(routed):
+                continue
+            # A key's bias has no true gradient. It gets the rounding of terms as large as the other gradients.
+            scale = largest / 10 if sizes[name] < 1e-4 * largest else max(sizes[name], largest / 100)
+            errors[f"{label} of {name}"] = _rms(found[name] - whole.values) / scale
+    return errors
+
+
+def _rms(values: np.ndarray) -> float:
+    size = math.sqrt(np.mean(np.square(values, dtype=np.float64)))
+    return math.inf if math.isnan(size) else size

@@ -1,13 +1,35 @@
-"""Each operator of a compiled graph as a call of the kernels, with its operands in MindIR's order."""
+"""Each operator of a compiled graph: the kernel that it calls, with its operands in MindIR's order, and its limits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from mindllm.virtual import fused, kernels
+from mindllm.rehearsal.graph import Graph, Node, TensorType
+from mindllm.virtual import fused, kernels, limits
 from mindllm.virtual.kernels import Array, Axes, axes_of
+
+# An operator that returns its operand, or a part of it, moves no memory. `Load` does not copy on a card either, so a
+# read that the graph has not ordered before a write sees the write here too.
+VIEWS: dict[str, Callable[..., Any]] = {
+    "Cast": lambda x, _: x,  # the replay gives every result its node's type
+    "Depend": lambda x, _: x,
+    "ExpandDims": np.expand_dims,
+    "Load": lambda x, _: x,
+    "MakeTuple": lambda *items: items,
+    "Reshape": np.reshape,
+    "StopGradient": lambda x: x,
+    "TensorToScalar": lambda x: x.item(),
+    "TupleGetItem": lambda items, index: items[index],
+    "UpdateState": lambda *_: None,
+}
+# The attributes that an operator takes by name, beside its operands.
+ATTRIBUTES = {
+    "Stack": ("axis",),
+    "StridedSliceGrad": ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"),
+}
+_BSND = 3
 
 
 def _matmul(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
@@ -34,21 +56,6 @@ def _assign(target: Array, value: Array, *_: None) -> Array:
     target[...] = value
     return target
 
-
-# An operator that returns its operand, or a part of it, moves no memory. `Load` does not copy on a card either, so a
-# read that the graph has not ordered before a write sees the write here too.
-VIEWS: dict[str, Callable[..., Any]] = {
-    "Cast": lambda x, _: x,  # the replay gives every result its node's type
-    "Depend": lambda x, _: x,
-    "ExpandDims": np.expand_dims,
-    "Load": lambda x, _: x,
-    "MakeTuple": lambda *items: items,
-    "Reshape": np.reshape,
-    "StopGradient": lambda x: x,
-    "TensorToScalar": lambda x: x.item(),
-    "TupleGetItem": lambda items, index: items[index],
-    "UpdateState": lambda *_: None,
-}
 
 OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "AdamW": fused.adamw,
@@ -129,8 +136,35 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "ZerosLikeExt": lambda x, _: np.zeros_like(x),
 }
 
-# The attributes that an operator takes by name, beside its operands.
-ATTRIBUTES = {
-    "Stack": ("axis",),
-    "StridedSliceGrad": ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"),
+
+def _flash_attention_limits(first_generation: bool, q: Any, k: Any, v: Any, shift: Any, *rest: Any) -> limits.Needs:
+    drop, padding, mask, prefix, query_lengths, _, heads, keep, *_, layout, sparse_mode = rest
+    is_plain = layout == _BSND and keep == 1 and drop is padding is prefix is query_lengths is None
+    return limits.flash_attention(first_generation, q, k, v, shift, mask, heads, sparse_mode, is_plain)
+
+
+def _matmul_limits(first_generation: bool, a: TensorType, b: TensorType, *_: bool) -> limits.Needs:
+    return limits.matmul(first_generation, a, b, limits.KEEP_DTYPE)  # as the card is set up
+
+
+_LIMITS: dict[str, Callable[..., limits.Needs]] = {
+    "AdamW": limits.adamw,
+    "BatchMatMul": _matmul_limits,
+    "FlashAttentionScore": _flash_attention_limits,
+    "MatMul": _matmul_limits,
+    "RmsNorm": limits.rms_norm,
+    "RotaryPositionEmbedding": limits.rope,
+    "RotaryPositionEmbeddingGrad": limits.rope_grad,
+    "ScatterAddExt": limits.scatter_add,
+    "Swiglu": limits.swiglu,
 }
+
+
+def broken_limits(graph: Graph, first_generation: bool) -> Iterator[tuple[Node, str]]:
+    """Each operator that a card would refuse, with what its kernel needs."""
+    for node in graph.nodes():
+        operands = [graph.types.get(name) or graph.constants.get(name) for name in node.inputs]
+        needs = limits.every_kernel(first_generation, (x for x in operands if isinstance(x, TensorType)))
+        if node.operator in _LIMITS:
+            needs |= _LIMITS[node.operator](first_generation, *operands)
+        yield from ((node, need) for need, met in needs.items() if not met)

@@ -15,22 +15,24 @@ from mindllm.config.schema import Config
 from mindllm.errors import UserError, counted
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import execution
-from mindllm.rehearsal.back_end import why_no_cards
-from mindllm.rehearsal.cluster import ReplayedRanks
-from mindllm.rehearsal.comparison import TOLERANCE, Comparison, relative_difference
-from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
-from mindllm.rehearsal.interpreter import ReplayError
-from mindllm.rehearsal.launches import Launches, launch_and_compare, most_ranks
-from mindllm.rehearsal.reference import (
+from mindllm.rehearsal.comparison import (
     STEPS,
+    TOLERANCE,
+    Comparison,
     Outcome,
     Reference,
     evaluation_batches,
     for_comparison,
     one_device,
+    relative_difference,
     trial_args,
     trial_batches,
 )
+from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
+from mindllm.rehearsal.costs import why_no_cards
+from mindllm.rehearsal.interpreter import ReplayError
+from mindllm.rehearsal.launches import Launches, launch_and_compare, most_ranks
+from mindllm.rehearsal.replay import ReplayedRanks
 from mindllm.rehearsal.shrink import MAX_CARDS, describe, shrink
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import parameter_count

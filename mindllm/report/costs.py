@@ -9,7 +9,7 @@ from pydantic import Field
 
 from mindllm import storage
 from mindllm.config.cluster import ParallelConfig
-from mindllm.families.registry import LIMITS
+from mindllm.families import LIMITS
 from mindllm.report.charts import BarChart, bar_chart
 from mindllm.storage.parsing import Fields, wrap_errors
 

@@ -6,8 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, with_config
 from pydantic_core import to_jsonable_python
 
-from mindllm.config.lora import Lora
-from mindllm.config.model import RopeScaling
+from mindllm.config.model import Lora, RopeScaling
 
 # Fields that stored weights leave to the config, and fields that an export does not record.
 TRAINING_OPTIONS = ("dropout", "z_loss", "mtp_depth", "mtp_loss")

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from mindllm.config.lora import Lora
-from mindllm.spec.cost import Cost, CostContext, OpCounts
-from mindllm.spec.kernel_costs import summing
+from mindllm.config.model import Lora
+from mindllm.spec.cost import Cost, CostContext, OpCounts, summing
 from mindllm.spec.params import Dim, ParamSpec
 
 

@@ -4,17 +4,21 @@ A file is put whole and never appended to, which is also all that an object stor
 """
 
 import json
+import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from mindllm.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 MAX_JSON_BYTES = 1 << 30
+MAX_SMALL_BYTES = 256 << 20
 
 
 @contextmanager
@@ -103,3 +107,22 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def read_small_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    """By name. A downloaded folder must not be able to have the user's other files copied into an export."""
+    files = {}
+    for path in (path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()):
+        if _leads_elsewhere(path):
+            logger.warning("Leaving out %s, a link to %s. If it belongs here, copy it here.", path, path.resolve())
+        elif path.stat().st_size > MAX_SMALL_BYTES:
+            logger.warning("Leaving out %s, which is larger than the limit of %d MiB.", path, MAX_SMALL_BYTES >> 20)
+        else:
+            files[path.name] = path.read_bytes()
+    return files
+
+
+def _leads_elsewhere(path: Path) -> bool:
+    """`ln -s model/* .` keeps the names, and the Hugging Face cache links each file to one of its blobs."""
+    target = path.resolve()
+    return not (target.name == path.name or "blobs" in target.parts or target.is_relative_to(path.parent.resolve()))

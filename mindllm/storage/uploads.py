@@ -12,9 +12,9 @@ from typing import BinaryIO
 from mindllm import console
 from mindllm.errors import RunError, UserError
 from mindllm.storage import cache
+from mindllm.storage.cache import on_disk
 from mindllm.storage.local import atomic_write
 from mindllm.storage.locations import Location, address, local_path, url_of
-from mindllm.storage.patterns import on_disk
 
 logger = logging.getLogger(__name__)
 

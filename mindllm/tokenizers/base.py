@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""What every tokenizer offers, and the stand-in for one in a run whose data is already tokenized."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from mindllm import storage
+from mindllm.errors import UserError
 from mindllm.storage.parsing import Fields, fault
 
 MAX_IDS = 1 << 22
@@ -137,3 +138,27 @@ class Tokenizer(ABC):
 def check_ids(ids: Iterable[int]) -> None:
     if outside := [id_ for id_ in ids if not 0 <= id_ < MAX_IDS]:
         raise ValueError(f"the id {outside[0]} is outside the limits of 0 and {MAX_IDS - 1:,}")
+
+
+class NoTokenizer(Tokenizer):
+    """It knows the end token's id alone, and shows ids in place of text."""
+
+    def __init__(self, end_id: int) -> None:
+        super().__init__({})
+        self.end_id, self.vocab_size, self.special_ids = end_id, end_id + 1, {}
+
+    def encode(self, text: str) -> list[int]:
+        raise UserError("Text needs a tokenizer, and this run has none. Add tokenizer.path=FILE.")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(f"{id_} " for id_ in ids)
+
+    def token_id(self, spelling: str) -> int | None:
+        return None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return "none"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.end_id,)

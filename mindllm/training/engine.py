@@ -2,30 +2,39 @@
 
 import itertools
 import logging
+import queue
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
+import numpy as np
 
 from mindllm import storage
 from mindllm.config.schema import Config
 from mindllm.data.types import Batch
 from mindllm.inference.evaluation import Evaluator
-from mindllm.runtime._mindspore import communication_profile
-from mindllm.runtime.compile_cache import compile_cache
-from mindllm.runtime.cpu_fusion import cpu_fusion
+from mindllm.objectives import Inputs
+from mindllm.runtime._mindspore import communication_profile, open_queue
+from mindllm.runtime.compilation import compile_cache, cpu_fusion
 from mindllm.runtime.parameters import assign, compile_graph, read
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import TensorSlice, TensorSource
-from mindllm.training.data_queue import DataQueue, StepInputs
 from mindllm.training.step import QueuedStep, Step
 from mindllm.training.step_io import StepArgs, StepIO, StepResult, count_tokens
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
+
 _QUEUES = itertools.count()  # each needs a name of its own, which a cached graph must find again after a restart
+
+
+class StepInputs(NamedTuple):
+    """One step's share of the data. A batch that is already in the card's queue has no arrays here."""
+
+    arrays: Inputs
+    tokens: int
 
 
 class TrainEngine:
@@ -43,7 +52,7 @@ class TrainEngine:
         self.cell.set_train()
         self.parameters = {parameter.name: parameter for parameter in self.cell.get_parameters()}
         for notice in self._ctx.kernels.notices:
-            _log.info(notice)
+            logger.info(notice)
 
     def compile(self) -> None:
         if self._queue:
@@ -102,3 +111,38 @@ def _start_profiler(config: Config, world: World) -> Any:
     )
     profiler.start()
     return profiler
+
+
+class DataQueue:
+    """Dataset sink: a thread of MindSpore's sends the inputs ahead of their steps. Only token counts stay behind."""
+
+    def __init__(self, name: str, blank: Inputs) -> None:
+        self.name, self._blank = name, blank
+        self._steps: Iterator[StepInputs] = iter(())
+        self._counts: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+        self._sender: Any = None
+
+    def open(self) -> None:
+        """The queue must exist before the graph that reads it is compiled for a card."""
+        columns = {f"input_{index}": column for index, column in enumerate(self._blank)}
+        self._sender = open_queue(self.name, lambda: self._source(), columns)  # MindSpore copies methods
+
+    def prefetch(self, steps: Iterator[StepInputs]) -> Iterator[StepInputs]:
+        self._steps = steps
+        self._sender.send(1)
+        try:
+            while (count := self._counts.get()) is not None:
+                if isinstance(count, Exception):
+                    raise count
+                yield StepInputs((), count)
+        finally:
+            self._sender.stop_send()
+
+    def _source(self) -> Iterator[tuple[np.ndarray, ...]]:
+        try:
+            for inputs in self._steps:
+                self._counts.put(inputs.tokens)
+                yield tuple(inputs.arrays)
+            self._counts.put(None)
+        except Exception as error:  # raised by `prefetch`, or the card would wait for its batch until it timed out
+            self._counts.put(error)

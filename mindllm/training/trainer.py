@@ -1,4 +1,4 @@
-"""The training loop: fetch, step, evaluate, record, save."""
+"""One rank's run: its checks, compiling and loading, and then the loop: fetch, step, evaluate, record, save."""
 
 import logging
 import math
@@ -7,21 +7,82 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mindllm import console
-from mindllm.data.types import Batch
+from mindllm.checkpoint import Checkpoint, OpenModel
+from mindllm.config import Config
+from mindllm.data import Batch, PreparedData, train_batches
 from mindllm.errors import RunError
+from mindllm.inference.cloze import is_cloze
+from mindllm.tokenizers import Tokenizer
+from mindllm.training.callbacks import Record, status_line, watching
 from mindllm.training.engine import TrainEngine
-from mindllm.training.held_out import HeldOut
-from mindllm.training.loss_scale import stuck_message
-from mindllm.training.metrics import Record, status_line
+from mindllm.training.resume import check_data_and_length, check_same_rows, identity
 from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
 from mindllm.training.signals import Stopped, StopRequest, stop_requests
-from mindllm.training.state import SKIPPED, TrainState
+from mindllm.training.state import SKIPPED, TrainState, stuck_message
 from mindllm.training.step_io import StepArgs, StepResult
 
 logger = logging.getLogger(__name__)
 
 BatchSource = Callable[[TrainState], Iterator[Batch]]  # this rank's share of each batch after that state
+
+
+def run_training(
+    config: Config, run_dir: RunDir, model: OpenModel, data: PreparedData, resumed: Checkpoint | None
+) -> TrainState:
+    """From the start or from a checkpoint, to the last step."""
+    logger.info(data.summary())
+    world, dataset, held_out = run_dir.world, data.train, HeldOut(data, model.tokenizer)
+    assert dataset is not None
+    schedule = Schedule(config, len(dataset))
+    run_identity = identity(config, schedule, dataset.fingerprint)
+    check_same_rows(run_dir, dataset.fingerprint)
+    if resumed:
+        check_data_and_length(config, resumed, run_identity)
+    state = TrainState.at(resumed, config)
+    saves = list(filter(schedule.saves_after, range(state.step + 1, schedule.steps + 1)))
+    run_dir.begin(config, model, run_identity, state.step, saves, keeps_best=held_out.has_accuracy)
+
+    def batches(state: TrainState) -> Iterator[Batch]:
+        return train_batches(dataset, config, first_row=state.rows, dp_rank=world.dp_rank)
+
+    with watching(config, state.step, world.rank) as notify:
+        if state.step >= schedule.steps:
+            logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", schedule.steps)
+            return state
+        with console.phase("Compiling"):
+            engine = TrainEngine(config, model.architecture, world)
+            engine.compile()
+        with console.phase("Loading weights"):
+            engine.load(model.weights)
+        held_out.evaluate(engine, state.step, announce=True)  # the first time, it compiles
+        return Trainer(engine, batches, schedule, held_out, run_dir, notify).fit(state)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    data: PreparedData
+    tokenizer: Tokenizer
+
+    @property
+    def has_accuracy(self) -> bool:
+        return any(map(is_cloze, self.data.eval.values()))
+
+    def evaluate(self, engine: TrainEngine, step: int, *, announce: bool = False) -> Record:
+        """The fields that the step's line in `metrics.jsonl` gains."""
+        if not self.data.eval:
+            return {}
+        with console.phase("Evaluating", announce):
+            scores = {name: engine.evaluator.scoring(rows, self.tokenizer)() for name, rows in self.data.eval.items()}
+        losses = {name: score["loss"] for name, score in scores.items()}
+        record = {"eval_loss": sum(losses.values()) / len(losses)}
+        when = f"after step {step}" if step else "before training"
+        for name, score in scores.items():
+            logger.info("Held-out loss %s: %.4f on %s", when, score["loss"], name)
+            if "accuracy" in score:
+                logger.info("Accuracy %s: %.2f%% on %s", when, 100 * score["accuracy"], name)
+                record.setdefault("eval_accuracy", score["accuracy"])
+        return record | {"eval_losses": losses} if len(losses) > 1 else record
 
 
 @dataclass(frozen=True)

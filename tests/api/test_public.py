@@ -10,7 +10,7 @@ from typing import Literal, get_args, get_origin
 
 import mindllm
 from mindllm.cli import arguments, modelarts, scripts
-from mindllm.config.issues import blocks, fields
+from mindllm.config.loading import blocks, fields
 
 ROOT = Path(__file__).parents[2]
 

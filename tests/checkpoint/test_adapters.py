@@ -19,8 +19,7 @@ from mindllm.checkpoint import (
 )
 from mindllm.checkpoint.export import export_weights
 from mindllm.config import Config
-from mindllm.config.lora import Lora
-from mindllm.config.model import ModelConfig
+from mindllm.config.model import Lora, ModelConfig
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.formats.arrays import BFLOAT16, InMemory

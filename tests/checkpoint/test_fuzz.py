@@ -14,9 +14,9 @@ from mindllm.checkpoint import for_inference, native, open_checkpoint, open_star
 from mindllm.checkpoint.export import export_adapter
 from mindllm.config.model import ModelConfig
 from mindllm.families import resolve_architecture
-from mindllm.formats.hf_config import describe
-from mindllm.formats.protobuf import bytes_field, integer_field
-from mindllm.formats.tables import naming_for
+from mindllm.formats.ckpt import bytes_field, integer_field
+from mindllm.formats.huggingface import describe
+from mindllm.formats.weights import naming_for
 from mindllm.spec.params import STATE_KINDS
 from tests.checkpoint.toys import REFERENCES, contents, copy_toy, open_toy, toy_config
 from tests.fuzzing import NUMBERS, budgets, fuzz, mutants, mutate_bytes, mutate_json, mutate_tree

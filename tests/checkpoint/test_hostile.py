@@ -12,9 +12,9 @@ import pytest
 from mindllm.checkpoint import DamagedFile, open_checkpoint, open_start, open_weights
 from mindllm.errors import UserError
 from mindllm.formats.arrays import tile_exactly
-from mindllm.formats.companions import source_files
+from mindllm.formats.huggingface import source_files
 from mindllm.formats.torch import open_torch
-from mindllm.storage import small_files
+from mindllm.storage import local
 from tests.checkpoint.test_fuzz import TINY, ckpt_tree, protobuf, signed, strategy_tree, write_ranks
 from tests.checkpoint.toys import REFERENCES, contents, copy_toy, open_toy, toy_config
 from tests.fuzzing import LONGEST_MESSAGE, capped
@@ -139,7 +139,7 @@ def test_links_open_as_in_the_hubs_cache_but_carry_no_other_file_along(tmp_path,
     (tmp_path / "diary").write_text("private")
     (folder / "helpers.py").symlink_to("../../diary")
     (folder / "weights.model").write_bytes(bytes(2000))
-    monkeypatch.setattr(small_files, "MAX_BYTES", 1999)
+    monkeypatch.setattr(local, "MAX_SMALL_BYTES", 1999)
     assert contents(open_toy("gpt2", folder))
     assert source_files(folder, None).keys() == {"config.json", "modeling.py"}
     assert "helpers.py, a link to" in caplog.text

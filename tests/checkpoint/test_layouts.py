@@ -8,7 +8,7 @@ from mindllm.checkpoint import InitialWeights, open_checkpoint, write_manifest, 
 from mindllm.config import Config
 from mindllm.data import synthetic_batch
 from mindllm.families import resolve_architecture
-from mindllm.rehearsal.cluster import ReplayedRanks
+from mindllm.rehearsal.replay import ReplayedRanks
 from mindllm.spec.params import SECOND_MOMENT, STATE_KINDS
 from mindllm.training.engine import TrainEngine
 from mindllm.training.step_io import StepArgs

@@ -15,7 +15,7 @@ from mindllm.config import Config
 from mindllm.config.model import ModelConfig
 from mindllm.data import Batch
 from mindllm.families import resolve_architecture
-from mindllm.formats.tables import naming_for
+from mindllm.formats.weights import naming_for
 from mindllm.nn.decoder import CausalLM
 from mindllm.runtime.parameters import assign
 from mindllm.spec.decoder import decoder_spec

@@ -7,7 +7,7 @@ import pytest
 
 from mindllm import load_config, storage
 from mindllm.checkpoint import Saver, history, latest_checkpoint, saver
-from mindllm.checkpoint.space import check_space, checkpoint_bytes
+from mindllm.checkpoint.saver import check_space, checkpoint_bytes
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.errors import RunError, UserError

@@ -36,7 +36,7 @@ def test_every_recipe_passes_before_its_files_exist(recipe, tmp_path, monkeypatc
 def test_check_loads_nothing_slow(cli, tiny_recipe):
     done = cli("check", "--config", tiny_recipe, "--json", "seed=7", program=("-X", "importtime", "-m", "mindllm"))
     assert done.json["config"]["seed"] == 7
-    assert "mindllm.job" in done.stderr
+    assert "mindllm.api.job" in done.stderr
     assert [name for name in ("mindspore", "httpx", "mindllm.launch", "jinja2") if name in done.stderr] == []
 
 

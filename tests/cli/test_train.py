@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mindllm.training.loss_scale import PATIENCE
+from mindllm.training.state import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 STEPS = 60

@@ -9,10 +9,10 @@ import pytest
 
 import mindllm
 from mindllm import Config, UserError
-from mindllm.api import scripts as operations
+from mindllm.api import legacy as operations
 from mindllm.cli import launcher, scripts
 from mindllm.compat.mindformers_keys import MINDFORMERS
-from mindllm.compat.model_zoo_keys import MODEL_ZOO
+from mindllm.compat.model_zoo import MODEL_ZOO
 from tests.compat.kit import RECIPE, ZOO, M
 from tests.config.kit import KEYS, any_value, as_override, check_and_plan, yaml_mutator
 from tests.fuzzing import budgets, capped, fuzz, mutants

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import mindllm
-from mindllm.compat import loading
-from mindllm.compat.loading import translate
+from mindllm import compat
+from mindllm.compat import translate
 from mindllm.compat.mindformers_keys import MINDFORMERS, PET
 from mindllm.config.model import RopeScaling
 from mindllm.errors import UserError
@@ -174,8 +174,8 @@ def test_notices(caplog):
 
 def test_no_key_is_dropped_silently(monkeypatch):
     """Each key of a number or a switch gets several values. Unless the config changes, the user must be told."""
-    files = loading.read_with_bases("old.yaml")
-    monkeypatch.setattr(loading, "read_with_bases", lambda path: files)
+    files = compat.read_with_bases("old.yaml")
+    monkeypatch.setattr(compat, "read_with_bases", lambda path: files)
     base = ["use_parallel=True", f"{M}compute_dtype=float16", "train_dataset.data_loader.dataset_dir=a"]
     silent = []
     for key, rule in MINDFORMERS.items():

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import mindllm
-from mindllm.compat.loading import translate
+from mindllm.compat import translate
 from mindllm.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("files")

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import pytest
 
 import mindllm
-from mindllm.api import scripts
+from mindllm.api import legacy
 from mindllm.cli import launcher
 from mindllm.cli import main as mindllm_main
 from mindllm.cli.scripts import main
@@ -44,7 +44,7 @@ def dry(monkeypatch):
             settings = mindllm.load_config(config, overrides).model_dump(mode="json")
             return Result("", operation=name, **options, **settings)
 
-        monkeypatch.setattr(scripts, name, operation)
+        monkeypatch.setattr(legacy, name, operation)
 
 
 def test_five_modes_from_a_recipe_mindrecord_and_a_ckpt(script, read_metrics):

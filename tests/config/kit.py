@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 import mindllm
-from mindllm.config.issues import fields
+from mindllm.config.loading import fields
 from tests.fuzzing import FLOATS, NUMBERS, VALUES, mutate_tree
 
 KEYS = [key for key, _ in fields()]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mindllm.data.order import BLEND_PERIOD, blended, shuffled
+from mindllm.data.dataset import BLEND_PERIOD, blended, shuffled
 
 
 @pytest.mark.parametrize("size", [1, 2, 10, 64, 65, 1000, 4097])

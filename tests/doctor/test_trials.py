@@ -6,10 +6,10 @@ import pytest
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.doctor import devices
-from mindllm.doctor.comparison import compare
+from mindllm.doctor.devices import compare
 from mindllm.doctor.trial import run_trial
 from mindllm.families import resolve_architecture
-from mindllm.rehearsal.reference import for_comparison, one_device
+from mindllm.rehearsal.comparison import for_comparison, one_device
 from mindllm.spec.params import FIRST_MOMENT
 from tests.api.results import assert_as_promised
 

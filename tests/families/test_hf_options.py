@@ -5,7 +5,7 @@ import pytest
 from mindllm.config.model import ModelConfig, RopeScaling
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
-from mindllm.formats.hf_config import describe, read_description
+from mindllm.formats.huggingface import describe, read_description
 from tests.checkpoint.toys import REFERENCES
 
 

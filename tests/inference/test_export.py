@@ -10,7 +10,7 @@ from mindllm.checkpoint import open_weights
 from mindllm.config import Config
 from mindllm.config.model import ModelConfig
 from mindllm.errors import RunError, UserError
-from mindllm.formats.hf_config import describe
+from mindllm.formats.huggingface import describe
 from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import REFERENCES, copy_toy, model_block, open_toy
 from tests.inference.toys import run_transformers

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mindllm
-from mindllm.api.merge_check import check_merge
+from mindllm.api.exporting import check_merge
 from mindllm.checkpoint import for_inference, open_checkpoint, open_start
 from mindllm.config import Config
 from mindllm.errors import RunError

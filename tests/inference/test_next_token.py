@@ -7,11 +7,11 @@ import pytest
 
 from mindllm import runtime
 from mindllm.config import Config
+from mindllm.inference.engine import DecodeGraphs
 from mindllm.inference.generation import CHUNK
-from mindllm.inference.next_token import DecodeGraphs
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
-from mindllm.rehearsal.network import run_together
+from mindllm.rehearsal.replay import run_together
 from mindllm.runtime._mindspore import compiled_graph
 from mindllm.spec.decoder import decoder_spec
 from tests.checkpoint.toys import open_toy

@@ -12,8 +12,8 @@ from mindllm.config.cluster import ParallelConfig
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.inference.generation import Generator
+from mindllm.inference.overlap import References
 from mindllm.inference.prompts import Prompter, check_generation_layout
-from mindllm.inference.references import References
 from mindllm.tokenizers import Tokenizer
 
 END = 256

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mindllm.config.generation import GenerationConfig
-from mindllm.inference.sampling import choose, distribution
+from mindllm.config.model import GenerationConfig
+from mindllm.inference.generation import choose, distribution
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.3])
 

@@ -7,9 +7,9 @@ from functools import cache
 
 from mindllm import runtime
 from mindllm.config import Config
-from mindllm.config.generation import GenerationConfig
+from mindllm.config.model import GenerationConfig
+from mindllm.inference.engine import DecodeGraphs
 from mindllm.inference.generation import Generator
-from mindllm.inference.next_token import DecodeGraphs
 from mindllm.rehearsal.interpreter import Interpreter
 from mindllm.runtime.parameters import assign
 from mindllm.spec.decoder import decoder_spec

@@ -16,13 +16,13 @@ from mindllm.config import Config
 from mindllm.data import collate
 from mindllm.data.types import PackedSequence
 from mindllm.families import resolve_architecture
+from mindllm.inference.engine import DecodeGraphs
 from mindllm.inference.generation import Tokens
-from mindllm.inference.next_token import DecodeGraphs
 from mindllm.nn.moe import MoE, Router, capacities
 from mindllm.objectives.language_model import LanguageModel, mtp_inputs
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
-from mindllm.rehearsal.network import run_together
+from mindllm.rehearsal.replay import run_together
 from mindllm.rehearsal.shrink import changed
 from mindllm.runtime import World
 from mindllm.runtime._mindspore import compiled_graph

@@ -3,8 +3,8 @@
 import pytest
 
 from mindllm import Config
+from mindllm.api.job import Job
 from mindllm.config.loading import with_overrides
-from mindllm.job import Job
 from mindllm.rehearsal import compile_report
 from tests.planning.kit import assert_formulas_hold
 

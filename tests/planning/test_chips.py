@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mindllm.api.planning import plan
+from mindllm.api.checking import plan
 from mindllm.config.cluster import ParallelConfig
 from mindllm.errors import UserError
 from mindllm.planning import check_layout

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from mindllm.data.preparation.manifests import VERSION
+from mindllm.data.preparation.cache import VERSION
 from tests.data.kit import configure, prepare, write_lines
 
 archive = Path(__file__).resolve().with_name(f"prepared_v{VERSION}")

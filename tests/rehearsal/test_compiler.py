@@ -10,7 +10,7 @@ from mindllm.checkpoint import InitialWeights
 from mindllm.errors import RunError
 from mindllm.planning.chips import find_chip
 from mindllm.rehearsal.compiler import compile_ranks
-from mindllm.rehearsal.limits import broken_limits
+from mindllm.rehearsal.operators import broken_limits
 from mindllm.rehearsal.processes import run_apart
 from mindllm.runtime.setup import start_simulated
 from tests.jobs import toy

@@ -7,8 +7,8 @@ import resource
 import pytest
 
 from mindllm import load_config
+from mindllm.api.job import Job
 from mindllm.families import resolve_architecture
-from mindllm.job import Job
 from mindllm.mesh import Mesh
 from mindllm.rehearsal import compile_report
 from mindllm.spec.decoder import decoder_spec

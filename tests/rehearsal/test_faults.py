@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mindllm.rehearsal.comparison import for_comparison, one_device
 from mindllm.rehearsal.compiler import compile_ranks
 from mindllm.rehearsal.graph import Function
 from mindllm.rehearsal.proof import replay
-from mindllm.rehearsal.reference import for_comparison, one_device
 from tests.jobs import TOY, toy
 from tests.planted import with_faults
 

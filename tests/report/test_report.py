@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mindllm import UserError, write_report
 from mindllm.report.charts import MAX_POINTS, Axis, bar_chart, line_chart, number
-from mindllm.report.comparison import compare
+from mindllm.report.page import compare
 from mindllm.report.runs import Curve, read_run, scalars
 from tests.report.kit import line, write_run
 from tests.storage.conftest import confined, moxing

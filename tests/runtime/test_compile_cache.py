@@ -11,7 +11,7 @@ import pytest
 from mindllm.errors import UserError
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
-from mindllm.runtime import compile_cache as caching
+from mindllm.runtime import compilation as caching
 from mindllm.runtime._mindspore import compiled_graph
 from mindllm.runtime.world import World
 from mindllm.training.engine import TrainEngine

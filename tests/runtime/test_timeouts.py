@@ -7,10 +7,10 @@ import pytest
 
 import mindllm
 from mindllm import launch, runtime
+from mindllm.api.job import Job
 from mindllm.checkpoint.saver import PART_TIMEOUT
 from mindllm.config import Config
 from mindllm.errors import UserError
-from mindllm.job import Job
 
 NAMES = ("MS_NODE_TIMEOUT", "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT")
 

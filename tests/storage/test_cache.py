@@ -13,7 +13,7 @@ import pytest
 
 from mindllm import storage
 from mindllm.checkpoint import history
-from mindllm.checkpoint.remote import fetch_weights
+from mindllm.checkpoint.resolve import fetch_weights
 from mindllm.errors import RunError, UserError
 from mindllm.storage import cache, uploads
 from mindllm.storage.clients.moxing import find_moxing

@@ -8,14 +8,13 @@ import pytest
 
 import mindllm
 from mindllm import storage
+from mindllm.api.job import Job
 from mindllm.checkpoint import latest_checkpoint
 from mindllm.compat.mindformers_keys import PET
 from mindllm.config.data import DataConfig, Source
-from mindllm.data import checks
-from mindllm.data.preparation import builder
+from mindllm.data import checks, preparation
 from mindllm.data.sources import locate
 from mindllm.errors import UserError
-from mindllm.job import Job
 from tests.checkpoint.toys import REFERENCES, assert_identical, contents, open_toy
 from tests.compat.kit import RECIPE, RUN, counting_rows
 
@@ -61,7 +60,7 @@ def test_prepared_rows_and_the_tokenizer_outlive_the_disk(bucket, recipe, lose_d
     mindllm.prepare(recipe)
     assert "tokenizer.model" in bucket.names("run/tokenizer/")
     lose_disk()
-    monkeypatch.setattr(builder, "encode", None)
+    monkeypatch.setattr(preparation, "encode", None)
     monkeypatch.setattr("mindllm.data.vocabulary.train_tokenizer", None)
     assert mindllm.show(recipe) == shown
     folder = next(key for key in bucket.names() if key.startswith("run/data/train-")).rpartition("/")[0]

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from mindllm.api import modelarts as api
+from mindllm.api.job import Job
 from mindllm.checkpoint import latest_checkpoint
 from mindllm.cli.modelarts import main
-from mindllm.job import Job
 from mindllm.launch import modelarts
 from mindllm.result import Result
 from mindllm.spec.params import STATE_KINDS

@@ -9,10 +9,9 @@ import pytest
 
 from mindllm.checkpoint import InitialWeights
 from mindllm.data import synthetic_batch
-from mindllm.rehearsal.comparison import Comparison
-from mindllm.rehearsal.reference import Outcome
+from mindllm.rehearsal.comparison import Comparison, Outcome
 from mindllm.runtime import World
-from mindllm.runtime.cpu_fusion import cpu_fusion
+from mindllm.runtime.compilation import cpu_fusion
 from mindllm.runtime.parameters import read
 from mindllm.runtime.setup import set_mode
 from mindllm.spec.params import FIRST_MOMENT, WEIGHTS

@@ -1,7 +1,7 @@
 import pytest
 
 from mindllm.config.training import TrainConfig
-from mindllm.training.loss_scale import PATIENCE, LossScale
+from mindllm.training.state import PATIENCE, LossScale
 
 
 def history(overflows, precision="fp16", **loss_scale):

@@ -63,7 +63,7 @@ def test_damage_that_one_rank_finds_sends_all_back(tmp_path, monkeypatch):
 def test_the_forked_child_of_a_dead_job_holds_no_lock(tmp_path):
     script = f"""
 import os, pathlib, sys
-from mindllm.training.run_lock import RunLock
+from mindllm.training.run_dir import RunLock
 with RunLock(pathlib.Path({str(tmp_path)!r})).held():
     if os.fork() == 0:
         sys.stdin.read()

@@ -13,7 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindllm import launch, runtime
 from mindllm.checkpoint import InitialWeights
-from mindllm.rehearsal.reference import STEPS, Outcome, for_comparison, trial_args, trial_batches
+from mindllm.rehearsal.comparison import STEPS, Outcome, for_comparison, trial_args, trial_batches
 from mindllm.runtime.context import BuildContext
 from mindllm.training.engine import TrainEngine
 from tests.jobs import toy

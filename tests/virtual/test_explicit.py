@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mindllm.rehearsal.reference import for_comparison, one_device
+from mindllm.rehearsal.comparison import for_comparison, one_device
 from mindllm.spec.decoder import logical_tensors
 from tests.jobs import toy
 from tests.virtual.kit import environment

@@ -13,6 +13,8 @@ CASES = {
     "baichuan-pp": "model.family=baichuan model.position_scheme=alibi parallel.pp=2 train.precision=bf16",
     "baichuan2-pp-910a": "parallel.pp=2 chip=910A train.precision=fp16",
     "baichuan2-dp": "parallel.dp=2 parallel.shard_optimizer=true model.z_loss=0.01 model.mtp_depth=1",
+    "baichuan2-accumulators": "parallel.dp=2 parallel.shard_optimizer=true parallel.shard_accumulators=true "
+    "model.z_loss=0.01",
     "bloom-sequence": f"model.family=bloom {SEQUENCE} parallel.recompute=selective",
     "gpt2-pp": "model.family=gpt2 parallel.pp=2 model.dropout=0.1 parallel.recompute=full ascend.sink=false",
     "gpt_moe-ep": f"{EXPERTS} model.top_k=2",

@@ -63,7 +63,7 @@ def test_a_bad_record_stops_the_loop_and_not_just_the_queues_sender(script):
     import numpy as np
     import mindllm
     from mindllm import runtime
-    from mindllm.training.data_queue import DataQueue, StepInputs
+    from mindllm.training.engine import DataQueue, StepInputs
 
     config = mindllm.Config(data={"seq_length": 8})
     runtime.start(config)

@@ -16,20 +16,20 @@ from mindllm.config.data import FORMATS, Source, split_shares
 from mindllm.config.schema import Config
 from mindllm.data.checks import check_prepared, check_split
 from mindllm.data.dataset import Dataset, join
-from mindllm.data.formats import chid, foreign, megatron
+from mindllm.data.formats import chid, megatron, mindrecord
 from mindllm.data.preparation import cache, stored
+from mindllm.data.preparation.cache import VERSION, Tallied, Written
 from mindllm.data.preparation.encoding import TOO_LONG, Encoder, Part, chunks, encode
-from mindllm.data.preparation.manifests import VERSION, Tallied, Written
 from mindllm.data.preparation.packing import pack
-from mindllm.data.report import Report
 from mindllm.data.sources import MANIFEST, Located, MissingSource, locate, stamp
-from mindllm.data.types import IGNORE, PackedSequence
+from mindllm.data.types import IGNORE, PackedSequence, Report
 from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-InPlace = megatron.StreamRows | megatron.SftRows | foreign.ForeignRows
+
+InPlace = megatron.StreamRows | megatron.SftRows | mindrecord.ForeignRows
 
 
 @dataclass(frozen=True)
@@ -161,8 +161,8 @@ class _Preparer:
         if source.kind == "megatron":
             rows, files = self._megatron(file, source, part, report), [file.with_suffix(".bin"), file]
         else:
-            records = self._range(foreign.check_header(file, self.data.seq_length)[1], part)
-            rows = foreign.ForeignRows(file, records, self.data, self.tokenizer.end_id, self.tokenizer.pad_id)
+            records = self._range(mindrecord.check_header(file, self.data.seq_length)[1], part)
+            rows = mindrecord.ForeignRows(file, records, self.data, self.tokenizer.end_id, self.tokenizer.pad_id)
             files = [file]
         settings = {"sources": [[storage.address(file), source.format]], "vocab": self.vocab}
         folder, settings = self._folder(
@@ -171,7 +171,7 @@ class _Preparer:
         state, names, name = stamp(files), [str(files[0])], _name(str(files[0]), part)
 
         def make(partial: Path) -> dict[str, Any]:
-            if not isinstance(rows, foreign.ForeignRows):
+            if not isinstance(rows, mindrecord.ForeignRows):
                 rows.file.check_index(len(rows.file))
             counter = stored.RowCounter(report, self.data.seq_length)
             with console.progress(f"Checking {name}, rows", len(rows)) as advance:

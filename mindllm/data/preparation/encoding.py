@@ -2,10 +2,12 @@
 
 import itertools
 import logging
+import signal
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,14 +18,13 @@ from mindllm.data.formats import chid
 from mindllm.data.formats.records import BadRecord, Record, read_records
 from mindllm.data.formats.schemas import Cloze, Example, Turn, interpret
 from mindllm.data.preparation.packing import pieces
-from mindllm.data.preparation.workers import map_on_cores
-from mindllm.data.report import Report
 from mindllm.data.sources import Located
-from mindllm.data.types import IGNORE, Origin, Sample, Samples
+from mindllm.data.types import IGNORE, Origin, Report, Sample, Samples
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
+
 
 Part = Literal["all", "train", "held_out"]
 
@@ -31,6 +32,11 @@ TOO_LONG = "longer than data.seq_length"
 CHUNK_BYTES = 1 << 18
 CHUNK_RECORDS = 2048
 WORKER_BYTES = 1 << 20  # Less than this is done before another worker would have started.
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_PENDING_PER_WORKER = 4
+_IDLE_SECONDS = 60  # after which the workers of a killed process end themselves
+_function: Callable[[Any], Any]  # in a worker
 
 
 class Chunk(NamedTuple):
@@ -168,3 +174,35 @@ def encode(work: Iterable[Chunk], encoder: Encoder, report: Report, *, size: int
     for samples, losses in map_on_cores(encoder, work, most_workers=size // WORKER_BYTES):
         report.add(losses)
         yield from samples
+
+
+def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], most_workers: int) -> Iterator[Result]:
+    """`map(function, items)`. Each worker is sent `function` once."""
+    # loky starts fresh interpreters: a fork would inherit MindSpore's threads, and a spawn would rerun the script.
+    import loky
+
+    workers = min(loky.cpu_count(), most_workers)
+    if workers < 2:
+        yield from map(function, items)
+        return
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start, initargs=(function,), timeout=_IDLE_SECONDS)
+    pending: deque[Any] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(_call, item))
+            if len(pending) > _PENDING_PER_WORKER * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown()
+
+
+def _start(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

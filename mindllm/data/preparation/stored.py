@@ -14,10 +14,9 @@ from xxhash import xxh3_64
 from mindllm import console, storage
 from mindllm.data.dataset import StoredDataset
 from mindllm.data.formats import mindrecord
-from mindllm.data.preparation.manifests import Tallied, Written, remedy
-from mindllm.data.report import Report
+from mindllm.data.preparation.cache import Tallied, Written, remedy
 from mindllm.data.sources import MANIFEST, stamp
-from mindllm.data.types import IGNORE, Origin, PackedSequence
+from mindllm.data.types import IGNORE, Origin, PackedSequence, Report
 from mindllm.errors import UserError
 
 _COLUMNS = {"tokens": "int32", "layout": "int64"}

@@ -1,4 +1,4 @@
-"""Running the files of MindFormers and the Model Zoo as their scripts did."""
+"""The files of MindFormers and the Model Zoo: migrating them, and running them as their scripts did."""
 
 import os
 import re
@@ -10,13 +10,38 @@ from mindllm.api.exporting import export
 from mindllm.api.inference import evaluate, predict
 from mindllm.api.training import train
 from mindllm.checkpoint import history
+from mindllm.compat import is_legacy, translate
 from mindllm.compat.flags import Flag, override
-from mindllm.compat.loading import is_legacy, translate
 from mindllm.config import Config
+from mindllm.config.loading import chosen_values, dump_values
 from mindllm.errors import UserError
 from mindllm.result import Result
 
 _USER_TURN = re.compile(r"<reserved_10[26]>((?:(?!<reserved_\d+>).)*)<reserved_10[37]>", re.DOTALL)
+
+
+def migrate(
+    config: str | os.PathLike[str], overrides: Sequence[str] = (), *, out: str | os.PathLike[str] | None = None
+) -> Result:
+    """The shortest file of ours that means the same as `config`. It is written to `out`, which must not exist."""
+    translation = translate(config, overrides)
+    if translation.recipe and translation.config.checkpoint.resume == "never":
+        translation.warnings.append(
+            "resume_training: False becomes checkpoint.resume: never, so a restarted job starts again at step 1. "
+            "Remove that key to resume."
+        )
+    translation.report(in_full=True)
+    values = chosen_values(translation.config)
+    text = dump_values(values)
+    if out is not None:
+        storage.write_new(out, text)
+    return Result(
+        text.rstrip() if out is None else f"Wrote {out}. Next: mindllm check --config {out}",
+        config=values,
+        out=out and os.fspath(out),
+        without_effect=[key for keys in translation.without_effect().values() for key in keys],
+        warnings=translation.warnings,
+    )
 
 
 def run_script(

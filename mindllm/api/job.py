@@ -25,6 +25,7 @@ from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
+
 ConfigSource = Config | str | os.PathLike[str]
 _ASSUMED_VOCAB = 32000
 
