@@ -51,7 +51,7 @@ def test_a_wrong_name_writes_nothing(tmp_path, name, message):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.ci
+@pytest.mark.prove
 def test_the_quick_start_beats_the_unigram_entropy_and_rehearses(cli, tmp_path):
     done = cli("quickstart", "--json")
     result = done.json

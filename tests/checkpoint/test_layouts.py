@@ -59,7 +59,7 @@ class Job:
         return open_checkpoint(folder)
 
 
-@pytest.mark.ci
+@pytest.mark.prove
 def test_a_checkpoint_goes_round_the_layouts_and_trains_on(tmp_path):
     first = Job(dp=2, mp=2, pp=2, shard_optimizer=True)
     first.ranks.load(InitialWeights(ARCH, 0))

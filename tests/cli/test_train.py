@@ -64,7 +64,7 @@ def test_a_run_stuck_at_the_lowest_scale_stops_and_says_why(cli, tiny_recipe, tm
     assert [line["overflow"] for line in read_metrics(tmp_path)] == [False] + [True] * (2 + PATIENCE)
 
 
-@pytest.mark.ci
+@pytest.mark.prove
 def test_fine_tuning_distilgpt2_lowers_its_held_out_loss(cli, tmp_path, read_metrics):
     settings = ["--config", ROOT / "configs/gpt2/finetune_distilgpt2.yaml", "--json"]
     cli("init", "gpt2/finetune_distilgpt2", cwd=tmp_path)

@@ -61,7 +61,7 @@ def test_other_dropout_masks_fail(judge, tmp_path):
     assert judge(run_trial(CONFIG, replace(ARCH, dropout=0.11), tmp_path)[0]).verdict == "FAILED"
 
 
-@pytest.mark.ci
+@pytest.mark.prove
 def test_two_cpu_workers_stand_in_for_a_larger_layout(cli, tiny_recipe, tmp_path):
     layout = ["parallel={dp: 2, mp: 2}", "train.precision=bf16", f"output_dir={tmp_path}"]
     done = cli("doctor", "--config", tiny_recipe, *layout, "--json")

@@ -100,7 +100,7 @@ def test_recomputation_saves_memory_and_a_dense_mask_is_counted(tmp_path):
     assert none - transient("data.packing=false") == pytest.approx(2 * 8192**2, rel=0.05)
 
 
-@pytest.mark.ci
+@pytest.mark.prove
 def test_sharded_accumulators_compile_for_a_deep_model(tiny_recipe, tmp_path):
     """It would never end if the partitioner were given the decoder as one shared cell."""
     layout = ["parallel.dp=2", "parallel.shard_optimizer=true", "parallel.shard_accumulators=true", "model.layers=14"]

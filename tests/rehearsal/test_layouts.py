@@ -50,14 +50,14 @@ def test_a_padded_vocabulary_alibi_and_max_z_loss_split_over_mp():
     assert_matches(MODELS["alibi"], "parallel.mp=2 model.z_loss=0.01 model.layers=1 train.global_batch=2")
 
 
-@pytest.mark.ci
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param(f"{MODELS['alibi']} {EVERYTHING}", id="alibi-everything"),
+        pytest.param(f"{MODELS['alibi']} {EVERYTHING}", id="alibi-everything", marks=pytest.mark.ci),
         pytest.param(
             f"{MODELS['cpm']} {EIGHT_CARDS} chip=910 train.precision=fp16 model.dropout=0.2 parallel.recompute=full",
             id="cpm-on-910",
+            marks=pytest.mark.prove,
         ),
     ],
 )

@@ -223,7 +223,7 @@ def test_under_the_platforms_own_msrun(tiny_recipe, tmp_path, free_port, assert_
     assert_same_as_unbroken(tmp_path / "out")
 
 
-@pytest.mark.ci
+@pytest.mark.prove
 def test_two_nodes_are_killed_lose_their_disks_and_resume(bucket, line, tiny_recipe, tmp_path, assert_same_as_unbroken):
     urls = ["--data_url", bucket.put_folder(tiny_recipe.parent, "data"), "--train_url", f"{bucket.url}/run"]
     in_mid_save = threading.Event()

@@ -96,8 +96,7 @@ def test_ctrl_c_saves_and_a_second_job_is_refused(tiny_recipe, tmp_path):
     assert "stopped by a signal, and saved" in job.log.read_text()
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.ci), pytest.param(2, marks=pytest.mark.prove)])
 def test_sigterm_to_one_rank_saves_all_and_a_kill_loses_nothing(tiny_recipe, tmp_path, read_metrics, workers):
     settings = ("train.steps=150", "checkpoint.every=50")
     job, unbroken = (Job(tiny_recipe, tmp_path / name, workers, *settings) for name in ("broken", "unbroken"))
