@@ -20,10 +20,15 @@ def names(group: Group) -> list[str]:
     return sorted(entry_points(group=f"mindllm.{group}").names)
 
 
+def spelled(group: Group, name: str) -> str:
+    """A name in any letter case. Ours are in lower case, and an installed one may be in another."""
+    return name if name == name.lower() or name in names(group) else name.lower()
+
+
 def known(group: Group, name: str, built_in: tuple[str, ...] = ()) -> str:
     """For the schema: `name`, or a ValueError that lists the choices. Nothing is imported."""
-    if name in built_in or name in names(group):
-        return name
+    if (found := spelled(group, name)) in built_in or found in names(group):
+        return found
     choices = ", ".join(dict.fromkeys([*built_in, *names(group)]))
     remedy = f"Choose from {choices}, or install" if choices else "Install"
     raise ValueError(f"`{name:.60}` is not among the {group}. {remedy} the package that adds it")

@@ -1,5 +1,6 @@
 """Before a job runs: checking it and its machine, and choosing its layout."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -22,6 +23,8 @@ from mindllm.planning.search import Planner, with_layout
 from mindllm.result import Result
 from mindllm.spec.decoder import parameter_count
 
+logger = logging.getLogger(__name__)
+
 _SHOWN = 10
 _ESTIMATE = (
     "These are estimates, from formulas and from other toolkits' published speeds. Nothing was measured on a card."
@@ -33,7 +36,10 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     job = Job.load(config, overrides, list_idle_keys=True)
     settings = job.config
     arch, unseen = job.infer_architecture()
-    unseen += data.check_data(settings)
+    warnings = job.warnings(arch) if arch else []
+    unseen += data.check_data(settings, job.tokenizer_at_hand(arch), warnings.append)
+    for warning in warnings:
+        logger.warning("%s.", warning)
     if is_for_inference := _is_for_inference(settings):
         unseen.append(
             "with no data.train and no optimizer, this is taken for inference: training's memory is unchecked"
@@ -54,9 +60,12 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
     if settings.device != "cpu":
         job.check_chip(trains=not is_for_inference)
     verdict = "No mistakes found in what could be checked." if unseen else "No mistakes found."
+    verdict = "Nothing stops this job, but read the warnings." if warnings else verdict
     summary = "\n".join([*lines, *(f"Note:   {note}" for note in notes), verdict])
     resolved = settings.model_dump(mode="json")
-    return Result(summary, config=resolved, parameters=parameters, peak_memory_bytes=memory, notes=notes)
+    return Result(
+        summary, config=resolved, parameters=parameters, peak_memory_bytes=memory, notes=notes, warnings=warnings
+    )
 
 
 def _layout(config: Config) -> list[str]:

@@ -16,14 +16,20 @@ from mindllm.api.inference import inference_job
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import Weights
 from mindllm.checkpoint.export import as_llama, check_target, export_adapter, export_weights
+from mindllm.checkpoint.transforms import in_stored_dtype, main_dtype
+from mindllm.data.chat import chat_format
 from mindllm.errors import RunError, UserError
+from mindllm.families import resolve_architecture
 from mindllm.families.family import Format
+from mindllm.formats.companions import Prompting
 from mindllm.planning.kernels import CPU_KERNELS, choose_kernels
 from mindllm.rehearsal.processes import run_apart
 from mindllm.result import Result
 from mindllm.runtime.setup import start_cpu
+from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import parameter_count
 from mindllm.spec.execution import Execution
+from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -48,34 +54,71 @@ def export(
         raise UserError(f"There is no format {to!r}. Choose one of {', '.join(_TARGETS)}.")
     job = inference_job(config, overrides) if to == "mindir" else Job.load(config, overrides)
     stored = job.newest_weights()
-    weights, origin = stored if to == "peft" else checkpoint.for_inference(stored), storage.address(stored.folder)
+    if job.config.lora and not stored.architecture.lora:
+        cause = f"{job.config.output_dir} holds no checkpoint, so there is no adapter to export."
+        raise UserError(
+            job.origins.describe("output_dir", f"{cause} Check this path. For the base alone, add lora=null.")
+        )
+    tokenizer = None if to == "mindir" else job.tokenizer_if_any(stored)
+    prompting = _prompting(job, tokenizer, stored.folder) if tokenizer else None
+    weights, origin = stored if to == "peft" else _merged(job, stored), storage.address(stored.folder)
     notes, fields = [], dict[str, object](out=str(out), weights=origin)
     with storage.new_folder(out, last="adapter_config.json" if to == "peft" else "config.json") as folder:
         check_target(folder)
         if stored.architecture.lora and to != "peft":
-            fields["max_logit_difference"] = difference = check_merge(stored, weights)
+            rounded = weights if to == "mindir" else in_stored_dtype(weights, stored)
+            difference, rounding = check_merge(replace(stored, architecture=_as_given(job, stored)), weights, rounded)
+            fields |= {"max_logit_difference": difference, "max_rounding_difference": rounding}
             notes.append("The adapter is merged in.")
             if difference is not None:
                 notes.append(f"On random tokens, merging moved no logit by more than {difference:.1e}.")
+            if rounding:
+                notes.append(
+                    f"Rounding to the base's {main_dtype(stored).name} moved none by more than {rounding:.1e}."
+                )
         if to == "mindir":
             fields["graph"] = storage.address(storage.local_path(out) / _export_graph(job, weights, folder).name)
             outcome = f"{fields['graph']}. Loaded again, it gives the same logits."
         else:
-            _export_tensors(job, weights, to, folder)
+            _export_tensors(weights, stored, prompting, to, folder)
             outcome = f"{out}. It reads back " + ("as the same adapter." if to == "peft" else "bit for bit.")
+    if job.config.data.train and not (checkpoint.recorded_run(stored.folder) or stored.architecture.lora):
+        logger.warning("%s holds no checkpoint, so these are the weights before training.", job.config.output_dir)
     if left_out := stored.architecture.training_only_layers:
         notes.append(f"{left_out.capitalize()} are left out.")
     return Result("\n".join([f"Exported {origin} to {outcome}", *notes]), **fields)
 
 
-def _export_tensors(job: Job, weights: checkpoint.Weights, to: Format | Literal["llama", "peft"], out: Path) -> None:
-    tokenizer = job.tokenizer_if_any(weights)
+def _as_given(job: Job, stored: Weights) -> Architecture:
+    """With the keys of the `model` block, as `eval` builds it."""
+    with job.origins.placing("model"):
+        return resolve_architecture(job.config.model, stored=stored.architecture)
+
+
+def _merged(job: Job, stored: Weights) -> Weights:
+    return replace(checkpoint.for_inference(stored), architecture=_as_given(job, stored).bare())
+
+
+def _prompting(job: Job, tokenizer: Tokenizer, folder: Path) -> Prompting:
+    """A mere conversion gains no chat template."""
+    data, chat = job.chat_data(folder), None
+    if tokenizer.files and (tokenizer.chat_template or data.chat_format != "auto" or checkpoint.recorded_run(folder)):
+        try:
+            chat = chat_format(data, tokenizer)
+        except UserError as error:
+            logger.warning("The export may not stop where a turn ends. %s", error)
+    return Prompting(tokenizer, chat, job.config.generation.stop_ids)
+
+
+def _export_tensors(
+    weights: Weights, stored: Weights, prompting: Prompting | None, to: Format | Literal["llama", "peft"], out: Path
+) -> None:
     if to == "peft":
-        export_adapter(weights, tokenizer, out)
+        export_adapter(weights, prompting, out)
     elif to == "llama":
-        export_weights(as_llama(weights), tokenizer, "hf", out)
+        export_weights(in_stored_dtype(as_llama(weights), stored), prompting, "hf", out)
     else:
-        export_weights(weights, tokenizer, to, out)
+        export_weights(in_stored_dtype(weights, stored), prompting, to, out)
 
 
 def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
@@ -89,24 +132,26 @@ def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
     return export_mindir(arch, run, weights, out)
 
 
-def check_merge(adapted: Weights, merged: Weights) -> float | None:
-    """The largest difference on a row of random tokens, unless this host is too small to run the model."""
+def check_merge(adapted: Weights, merged: Weights, rounded: Weights) -> tuple[float | None, float | None]:
+    """How far merging, and then rounding, move the logits of random tokens, unless this host is too small to tell."""
     needed, available = _BYTES_A_PARAMETER * parameter_count(adapted.architecture), psutil.virtual_memory().available
     if needed > available:
         message = "The merged logits are not checked: that takes %.3g GB of memory, and %.3g GB are free."
         logger.warning(message, needed / 1e9, available / 1e9)
-        return None
+        return None, None
     host.require_mindspore()
     tasks = {
         "Running the base with its adapter": partial(_logits, adapted, os.getcwd()),
         "Running the merged model": partial(_logits, merged, os.getcwd()),
     }
+    if rounded is not merged:
+        tasks["Running the rounded model"] = partial(_logits, rounded, os.getcwd())
     with console.phase("Comparing the merged model with its base and adapter"):
-        expected, actual = run_apart(tasks, at_once=1)
+        expected, actual, *others = run_apart(tasks, at_once=1)
     difference = float(np.abs(actual - expected).max())
     if not difference <= _TOLERANCE * np.abs(expected).max():
         raise RunError(f"The merged model's logits differ from those of base and adapter by {difference:.3g}.")
-    return difference
+    return difference, float(np.abs(others[0] - actual).max()) if others else 0.0
 
 
 def _logits(weights: Weights, working_folder: str) -> np.ndarray:

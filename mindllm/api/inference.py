@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from mindllm import console, host, launch, runtime, storage
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import OpenModel
+from mindllm.data.chat import chat_format
 from mindllm.errors import UserError
+from mindllm.formats.companions import Prompting
 from mindllm.inference.overlap import PREDICTIONS, References
-from mindllm.inference.prompts import Prompter, Write, check_generation_layout
+from mindllm.inference.prompts import Message, Prompt, Prompter, Write, check_generation_layout, opened
 from mindllm.result import Result
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: b
     """Loss and perplexity of each held-out source, and accuracy on ChID. With `generate`, also ROUGE and BLEU."""
     job = inference_job(config, overrides, generates=generate)
     model = job.open_newest()
-    held_out = job.prepare(model).eval
+    held_out = job.prepare(model, trains=False).eval
     if not held_out:
         raise UserError(job.origins.describe("data.eval", "there is nothing to evaluate. Set it, or data.held_out."))
     references = References(held_out, _prompter(job, model, chat=True)) if generate else None
@@ -51,22 +53,31 @@ def predict(
     config: ConfigSource,
     overrides: Sequence[str] = (),
     *,
-    prompts: Sequence[str],
+    prompts: Sequence[Prompt],
     chat: bool = False,
+    system: str | None = None,
+    tools: Sequence[Message] = (),
     max_new_tokens: int | None = None,
     stream: Write | None = None,
 ) -> Result:
-    """Continue each prompt. With `chat`, a prompt is a user's turn. `stream` gets the text as it is generated."""
+    """Continue each prompt. `stream` gets the text as it is generated.
+
+    With `chat`, `system` or `tools`, a text is a user's turn. A prompt may also be a list of OpenAI-style messages.
+    """
     job = inference_job(config, overrides, max_new_tokens, generates=True)
-    prompts = [prompts] if isinstance(prompts, str) else prompts
+    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+        prompts = [cast(Prompt, prompts)]
+    chat = chat or bool(system or tools) or not all(isinstance(prompt, str) for prompt in prompts)
+    said = opened(system, tools)
     if not prompts:
         raise UserError("There is nothing to continue. Give at least one prompt.")
     model = job.open_newest()
     prompter = _prompter(job, model, chat=chat)
-    encoded = [prompter.encode(prompt, f"Prompt {number}") for number, prompt in enumerate(prompts, 1)]
+    encoded = [prompter.encode(prompt, f"Prompt {number}", said) for number, prompt in enumerate(prompts, 1)]
     context = max(prompter.context(len(ids), f"Prompt {number}") for number, ids in enumerate(encoded, 1))
     outputs = prompter.outputs(_engine(job, model).generator(1 if stream else len(prompts), context), encoded, stream)
-    summary = "\n\n".join(f"> {prompt}\n{output['text']}" for prompt, output in zip(prompts, outputs, strict=True))
+    asked = [prompt if isinstance(prompt, str) else prompt[-1].get("content") for prompt in prompts]
+    summary = "\n\n".join(f"> {prompt}\n{output['text']}" for prompt, output in zip(asked, outputs, strict=True))
     return Result(summary, outputs=outputs, weights=_origin(model))
 
 
@@ -74,11 +85,16 @@ def chat(
     config: ConfigSource,
     overrides: Sequence[str] = (),
     *,
-    messages: Iterable[str],
+    messages: Iterable[str | Message],
+    system: str | None = None,
+    tools: Sequence[Message] = (),
     max_new_tokens: int | None = None,
     stream: Write | None = None,
 ) -> Result:
-    """Hold one conversation. Each of `messages` is taken only once the one before has its reply."""
+    """Hold one conversation. Each text in `messages` is a user's turn, and is taken once the one before has its reply.
+
+    OpenAI-style messages join the conversation as they are, and get a reply if they end it.
+    """
     if launch.is_under_msrun():  # the scheduler too, or it would wait for workers that have gone
         raise UserError("chat reads one terminal, so it cannot run under msrun. Start it alone, or use predict --chat.")
     job = inference_job(config, [*overrides, "generation.max_length=null"], max_new_tokens)
@@ -86,7 +102,9 @@ def chat(
     prompter = _prompter(job, model, chat=True)
     room = model.architecture.positions - job.config.generation.max_new_tokens
     context = prompter.context(max(min(job.config.data.seq_length, room), 1), "The shortest conversation")
-    outputs = list(prompter.converse(_engine(job, model).generator(1, context), messages, stream))
+    outputs = list(
+        prompter.converse(_engine(job, model).generator(1, context), opened(system, tools), messages, stream)
+    )
     return Result(f"Replies: {len(outputs)}.", outputs=outputs, weights=_origin(model))
 
 
@@ -111,7 +129,9 @@ def _origin(model: OpenModel) -> str | None:
 
 
 def _prompter(job: Job, model: OpenModel, *, chat: bool) -> Prompter:
-    return Prompter(job.config, model.architecture, model.tokenizer, chat=chat)
+    format_ = chat_format(job.chat_data(model.folder), model.tokenizer) if chat else None
+    prompting = Prompting(model.tokenizer, format_, job.config.generation.stop_ids)
+    return Prompter(job.config, model.architecture, prompting, model.folder)
 
 
 def _engine(job: Job, model: OpenModel) -> "InferenceEngine":

@@ -14,11 +14,13 @@ from mindllm.checkpoint import OpenModel
 from mindllm.compat import translate
 from mindllm.config import Config, dump_config
 from mindllm.config.cluster import ParallelConfig
+from mindllm.config.data import DataConfig
 from mindllm.config.loading import Origins, with_overrides
 from mindllm.config.model import ModelConfig
 from mindllm.data.sources import MissingSource, locate
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
+from mindllm.formats import huggingface
 from mindllm.planning.chips import find_chip
 from mindllm.spec.architecture import Architecture
 from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
@@ -56,7 +58,7 @@ class Job:
                 remedy = "Add model.family and model.size, such as baichuan2 and 7b"
                 return None, [f"{absent}, so their shape is unknown. {remedy}"]
             notes.append(absent)
-        vocab = tokenizer.train_vocab
+        vocab = None if model.weights else tokenizer.train_vocab
         if data.tokenizer_is_here(self.config):
             vocab = self._tokenizer(stored, None).vocab_size
         if not (vocab or stored or model.vocab or model.size):
@@ -121,9 +123,37 @@ class Job:
             resolve_architecture(self.config.model, stored=weights.architecture, tokenizer_vocab=vocab)
         return tokenizer
 
-    def prepare(self, model: OpenModel) -> data.PreparedData:
+    def tokenizer_at_hand(self, arch: Architecture | None) -> Tokenizer | None:
+        """The run's, if it takes no training and no download of weights."""
+        if data.tokenizer_is_here(self.config):
+            return self._tokenizer(arch, None)
+        weights, folder = self.config.model.weights, storage.local_path(self.config.output_dir) / "tokenizer"
+        if weights:
+            cached = huggingface.cached_config(weights) if huggingface.is_hub_id(weights) else None
+            folder = cached.parent if cached else storage.local_path(weights)
+        is_here = not self.config.tokenizer.path and has_tokenizer(folder)
+        return load_tokenizer(folder, arch.family if arch else None) if is_here else None
+
+    def chat_data(self, weights: Path | None) -> DataConfig:
+        """The `data` block. Unless it names a chat format, that is the one that these weights were trained in."""
+        settings = checkpoint.recorded_run(weights).get("settings", {}) if weights else {}
+        trained = settings.get("data.chat_format", "auto") if self.config.data.chat_format == "auto" else "auto"
+        return self.config.data if trained == "auto" else self.config.data.model_copy(update={"chat_format": trained})
+
+    def prepare(self, model: OpenModel, *, trains: bool = True) -> data.PreparedData:
         host.require_mindspore()
-        return data.prepare(self.config, model.tokenizer, model.architecture.vocab)
+        config, version = self.config, self._rows_version()
+        for warning in self.warnings(model.architecture):
+            logger.warning("%s.", warning)
+        return data.prepare(config, model.tokenizer, model.architecture.vocab, rows_version=version, trains=trains)
+
+    def warnings(self, arch: Architecture) -> list[str]:
+        if (length := self.config.data.seq_length) <= arch.positions:
+            return []
+        return [
+            f"data.seq_length is {length}, and the model has {arch.positions} positions. Lower it, or, to teach the "
+            "model a longer context, raise model.positions, which generation and exports go by"
+        ]
 
     def prepare_environment(self, workers: int | None = None) -> None:
         """Before MindSpore is imported. Refuses a layout that this machine and these workers cannot run."""
@@ -146,7 +176,8 @@ class Job:
             self.check_chip()
         if not self.config.data.train:
             raise UserError(self.origins.describe("data.train", "there is nothing to train on. List your files here."))
-        data.check_data(self.config)
+        if self._rows_version() == data.ROWS_VERSION:  # An older run has its rows, of records that may now be refused.
+            data.check_data(self.config)
         self._require_sources()
 
     def check_chip(self, trains: bool = True) -> None:
@@ -173,6 +204,11 @@ class Job:
             logger.info("Running in fp32, because a CPU has no bf16.")
             train = train.model_copy(update={"precision": "fp32"})
         return replace(self, config=config.model_copy(update={"parallel": layout, "train": train}))
+
+    def _rows_version(self) -> int:
+        saved = checkpoint.history.complete_folders(self.config.output_dir).values()
+        run = {} if self.config.checkpoint.resume == "never" else checkpoint.recorded_run(*reversed(saved))
+        return run.get("rows_version", 1) if run else data.ROWS_VERSION
 
     def _require_sources(self) -> None:
         """A mistyped path should not wait for the weights. Rows that were prepared earlier do without their files."""

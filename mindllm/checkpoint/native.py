@@ -32,12 +32,12 @@ from mindllm.formats.huggingface import parse_architecture
 from mindllm.formats.safetensors import write_safetensors
 from mindllm.formats.weights import Base, Weights
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import logical_tensors
+from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import STATE_KINDS, WEIGHTS, Region, TensorSlice, TensorSpec
 from mindllm.storage.parsing import Fields, wrap_errors
 
 MANIFEST = "manifest.json"
-VERSION = 2
+VERSION = 3
 
 _FP32 = np.dtype(np.float32)
 _BLOCK_BYTES = 4 << 20  # each block of rows has a checksum, so a reader checks what it reads and no more
@@ -83,7 +83,9 @@ class Checkpoint(Weights):
 
 
 def saved_tensors(arch: Architecture) -> dict[str, TensorSpec]:
-    return {name: spec for name, spec in logical_tensors(arch).items() if spec.is_adapter or not arch.lora}
+    spec = decoder_spec(arch)
+    params = (param for param in spec.params() if spec.is_in_adapter(param) or not arch.lora)
+    return {tensor.name: tensor for param in params for tensor in param.stored_as}
 
 
 def part_marker(folder: Path, rank: int) -> Path:

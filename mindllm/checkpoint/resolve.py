@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mindllm import storage
 from mindllm.checkpoint import history
@@ -136,6 +137,14 @@ def recorded_architecture(name: str) -> Architecture | None:
                 with wrap_errors(f"{storage.address(home / MANIFEST)} describes no checkpoint", "Restore a copy."):
                     return parse_architecture(storage.read_json(storage.fetch(home / MANIFEST))["architecture"])
     return None
+
+
+def recorded_run(*folders: Path) -> dict[str, Any]:
+    """What the first sound one of these checkpoints says of the run that saved it. Only its manifest is downloaded."""
+    for folder in filter(history.is_complete, folders):
+        with suppress(UserError, LookupError, TypeError, ValueError):  # Damage is reported when it is opened.
+            return dict(storage.read_json(storage.fetch(folder / MANIFEST))["state"]["run"])
+    return {}
 
 
 def _run_of(path: Path) -> Path:

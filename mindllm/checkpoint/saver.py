@@ -13,7 +13,7 @@ from mindllm.checkpoint import history
 from mindllm.checkpoint.native import MANIFEST, failure_marker, part_marker, saved_tensors, write_manifest, write_part
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError, UserError, listed
-from mindllm.formats.huggingface import SOURCE, source_files
+from mindllm.formats.companions import SOURCE, source_files
 from mindllm.formats.weights import Base
 from mindllm.mesh import Mesh
 from mindllm.spec.architecture import Architecture

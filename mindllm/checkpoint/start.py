@@ -13,9 +13,10 @@ from mindllm.checkpoint import history
 from mindllm.checkpoint.native import Checkpoint, open_checkpoint
 from mindllm.checkpoint.resolve import fetch_weights, newest_in, open_stored, open_weights, stored_architecture
 from mindllm.checkpoint.transforms import adapt, adapted_architecture
-from mindllm.config.model import Lora, LoraConfig, ModelConfig
+from mindllm.config.model import LoraConfig, ModelConfig
 from mindllm.config.schema import Config
 from mindllm.errors import UserError
+from mindllm.families import lora_targets
 from mindllm.formats import huggingface, mindformers, peft
 from mindllm.formats.adapters import Adapter
 from mindllm.formats.arrays import DamagedFile, Shape
@@ -29,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 # Each block of rows has a generator of its own, so that a rank draws only the blocks that it holds.
 _BLOCK_ROWS = 64
+_NO_MODULES = (
+    "model.mtp_depth: these weights lack such modules, and LoRA would not train new ones. Remove one of the two."
+)
 
 
 class InitialWeights:
@@ -46,6 +50,9 @@ class InitialWeights:
             return values
         if spec.role == "gain":
             return values + 1
+        if spec.is_adapter:  # PEFT's rule for A
+            bound, stream = spec.shape[1] ** -0.5, np.random.SeedSequence(self._seed, spawn_key=tuple(name.encode()))
+            return np.random.default_rng(stream).uniform(-bound, bound, spec.shape)[region].astype(np.float32)
         rows, *rest = region
         for first in range(rows.start - rows.start % _BLOCK_ROWS, rows.stop, _BLOCK_ROWS):
             start, stop = max(first, rows.start), min(first + _BLOCK_ROWS, rows.stop)
@@ -88,9 +95,9 @@ class InitialState:
             return
         if arch.lora and self.base is None:
             raise UserError(f"A run cannot change to LoRA. Name {stored.folder} in a new run's model.weights.")
-        if any(name.startswith("mtp.") and name not in stored.tensors for name in logical_tensors(arch)):
+        if arch.mtp_depth > stored.architecture.mtp_depth:
             if arch.lora:
-                raise UserError("model.mtp_depth: these weights lack such modules, and LoRA would not train new ones.")
+                raise UserError(_NO_MODULES)
             logger.info("%s lacks modules for multi-token prediction, so they start fresh.", stored.folder)
         elif stored.architecture.mtp_depth > arch.mtp_depth:
             depth = stored.architecture.mtp_depth
@@ -129,6 +136,8 @@ def start_architecture(config: Config) -> Architecture | None:
     model, lora = config.model, config.lora
     stored = stored_architecture(model.weights, model) if model.weights else None
     arch = stored and adapted_architecture(stored, model)
+    if lora and arch and model.mtp_depth > arch.mtp_depth:
+        raise UserError(_NO_MODULES)
     if not (lora and lora.weights):
         return arch
     if (model.weights or model.family) and not os.path.exists(os.path.expanduser(lora.weights)):
@@ -137,7 +146,7 @@ def start_architecture(config: Config) -> Architecture | None:
     if own := _own_adapter(path, model):
         return adapted_architecture(own.architecture, model)
     _require_base(path, model)
-    return arch and replace(arch, lora=_foreign_adapter(path, lora, model, arch).lora)
+    return stored and adapted_architecture(_foreign_adapter(path, lora, model, stored).over(stored), model)
 
 
 def _adapter_path(name: str) -> Path:
@@ -173,17 +182,18 @@ def _checkpoint_with_base(checkpoint: Weights, config: Config) -> Weights:
     arch, base = checkpoint.architecture, checkpoint.base
     if arch.lora is None or base is None:
         return checkpoint
-    _check_block(config.lora, arch.lora, checkpoint.folder)
+    _check_block(config.lora, arch, checkpoint.folder)
     if config.model.weights is None and base.seed is not None:
         stored = replace(InitialWeights(arch, base.seed).as_weights(checkpoint.folder), base=base)
         _check_base(base, fingerprint(stored, arch), checkpoint.folder, "what this version of NumPy draws from it")
     else:
         model = config.model if config.model.weights else config.model.model_copy(update={"family": arch.family})
         stored = adapt(_find_base(base, model, checkpoint.folder), ModelConfig(vocab=arch.vocab, head=arch.head))
-    shapes = {name: array.shape for name, array in stored.tensors.items()}
+    tensors = {**stored.tensors, **checkpoint.tensors}
+    shapes = {name: array.shape for name, array in tensors.items()}
     if any(shapes.get(name) != spec.shape for name, spec in logical_tensors(arch.bare()).items()):
         raise DamagedFile(f"The manifest of {checkpoint.folder} does not describe its base, {base}. Restore a copy.")
-    return replace(checkpoint, tensors={**stored.tensors, **checkpoint.tensors}, base=stored.base)
+    return replace(checkpoint, tensors=tensors, base=stored.base)
 
 
 def _foreign_with_base(path: Path, lora: LoraConfig, model: ModelConfig) -> Weights:
@@ -209,9 +219,10 @@ def _require_base(path: Path, model: ModelConfig) -> str:
 
 
 def _joined(stored: Weights, adapter: Adapter, block: LoraConfig, origin: Path) -> Weights:
-    _check_block(block, adapter.lora, origin)
-    arch = replace(stored.architecture, lora=adapter.lora)
-    return replace(stored, architecture=arch, tensors={**stored.tensors, **adapter.tensors})
+    arch = adapter.over(stored.architecture)
+    _check_block(block, arch, origin)
+    tensors = adapt(stored, ModelConfig(vocab=arch.vocab)).tensors
+    return replace(stored, architecture=arch, tensors={**tensors, **adapter.tensors})
 
 
 def _open_base(name: str, model: ModelConfig) -> Weights:
@@ -243,13 +254,15 @@ def _check_base(base: Base, found: str, adapter: Path, name: str) -> None:
         )
 
 
-def _check_block(block: LoraConfig | None, lora: Lora, origin: Path) -> None:
+def _check_block(block: LoraConfig | None, arch: Architecture, origin: Path) -> None:
     """A key at its default cannot be told from one that was left out."""
-    given = block.model_dump(exclude_defaults=True) if block else {}
+    if not (block and (lora := arch.lora)):
+        return
+    given = block.model_dump(exclude_defaults=True)
     agrees = {
         "rank": given.get("rank", lora.rank) == lora.rank,
         "alpha": math.isclose(given.get("alpha", lora.alpha), lora.alpha),
-        "targets": set(given.get("targets", lora.targets)) == set(lora.targets),
+        "targets": "targets" not in given or lora_targets(block, arch) == set(lora.targets),
     }
     if key := next((key for key in agrees if not agrees[key]), None):
         raise UserError(

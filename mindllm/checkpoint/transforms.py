@@ -1,6 +1,7 @@
-"""The two changes that a `model` block may ask of stored weights: a larger vocabulary, and a plain head."""
+"""Changes to stored weights, made as they are read: a larger vocabulary, a plain head, a merged adapter, a type."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from mindllm.config.model import ModelConfig
 from mindllm.formats.arrays import Array, ShardedArray, View, row_blocks, shape_of, whole
 from mindllm.formats.weights import Weights
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import logical_tensors
+from mindllm.spec.decoder import decoder_spec, logical_tensors
 from mindllm.spec.params import Region
 
 logger = logging.getLogger(__name__)
@@ -73,12 +74,46 @@ def for_inference(weights: Weights) -> Weights:
 
 
 def adapted_linears(weights: Weights) -> list[str]:
-    return [name.removesuffix(".lora_a") for name in weights.tensors if name.endswith(".lora_a")]
+    """Those that inference has."""
+    kept = logical_tensors(weights.architecture.bare())
+    linears = (name.removesuffix(".lora_a") for name in weights.tensors if name.endswith(".lora_a"))
+    return [linear for linear in linears if f"{linear}.weight" in kept]
+
+
+def main_dtype(weights: Weights) -> np.dtype:
+    """That of most numbers in the layers' matrices. Some files keep their norms or tables wider."""
+    sizes: Counter[np.dtype] = Counter()
+    for name, spec in logical_tensors(weights.architecture.bare()).items():
+        sizes[weights.tensors[name].dtype] += spec.size * (spec.role == "matrix")
+    return sizes.most_common(1)[0][0]
+
+
+def in_stored_dtype(weights: Weights, stored: Weights) -> Weights:
+    """What was computed from the `stored` weights, or trained beside them, takes their type."""
+    dtype, trained = main_dtype(stored), decoder_spec(stored.architecture).modules_to_save
+    changed = {
+        name: _Cast(array, dtype)
+        for name, array in weights.tensors.items()
+        if array.dtype != dtype and (name in trained or array.dtype != stored.tensors[name].dtype)
+    }
+    return replace(weights, tensors={**weights.tensors, **changed}) if changed else weights
+
+
+@dataclass(frozen=True)
+class _Cast(View):
+    to: np.dtype
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.to
+
+    def read(self, region: Region) -> np.ndarray:
+        return self.source.read(region).astype(self.to)
 
 
 @dataclass(frozen=True)
 class _Merged(View):
-    """W + scale x BA. It stays in fp32, because 16 bits would round much of a small update away."""
+    """W + scale x BA. In fp32, because 16 bits would round much of a small update away."""
 
     a: Array
     b: Array

@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     chat = command("chat", "chat", "Talk with the model, a line a message, until the input ends.")
     chat.set_defaults(messages=_typed_lines(), stream=_show)
     for generating in (predict, chat):
+        generating.add_argument("--system", metavar="TEXT", help="a system prompt, in the chat format")
         generating.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: the config's")
 
     export = command("export", "export", "Convert the weights to another format, and check the result.")

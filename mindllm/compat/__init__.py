@@ -13,6 +13,7 @@ from mindllm.compat.recipe import Recipe, Table, grouped
 from mindllm.config import Config
 from mindllm.config.document import Document, read_override
 from mindllm.config.loading import MAX_MISTAKES, Origins, merged, read_with_bases, validate
+from mindllm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,11 @@ def translate(path: Source, overrides: Sequence[str] = ()) -> Translation:
     """An override may name a legacy key, which changes the file, or a native one, which changes the translation."""
     files, changes = read_with_bases(path), [read_override(override) for override in overrides]
     whole = _joined(files)
+    if tool := _other_tool(whole):
+        raise UserError(
+            f"{path} is a recipe of {tool}, which mindllm does not read. Write one of mindllm's: its keys stand beside "
+            f'{tool}\'s in docs/migration.md, under "LLaMA-Factory and ms-swift". The data files need no change.'
+        )
     if (kind := _kind(whole)) is None:
         return Translation(*validate(Config, str(path), [*files, *changes]))
     table, translator = kind
@@ -87,3 +93,13 @@ def _kind(file: Document) -> tuple[Table, Callable[[Recipe], str]] | None:
     if file.values.keys() & BLOCKS:
         return MODEL_ZOO, model_zoo.translate
     return None
+
+
+def _other_tool(file: Document) -> str | None:
+    keys = file.values.keys()
+    if keys & {"model_name_or_path", "finetuning_type", "cutoff_len"}:
+        return "LLaMA-Factory"
+    is_swift = keys & {"train_type", "tuner_type", "rlhf_type"} or (
+        isinstance(file.values.get("model"), str) and "dataset" in keys
+    )
+    return "ms-swift" if is_swift else None

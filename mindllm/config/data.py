@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from mindllm import extensions
 from mindllm.config.section import MAX_FLOAT, BelowOne, Count, Integer, Location, Positive, Section, Whole
 
+MIN_SHARE = 1e-4  # of a blend, which repeats its order every 100,000 rows
 FORMATS = (
     "auto",
     "text",
@@ -83,6 +84,8 @@ class DataConfig(Section):
     """Count broken records and go on, instead of stopping at the first."""
     chat_format: Literal["auto", "template", "baichuan2", "plain", "none"] = "auto"
     """How a conversation becomes tokens. `auto` is the tokenizer's own format if it has one, else `plain`."""
+    parse_special_tokens: bool = False
+    """Read text that spells a special token, such as `<|im_end|>`, as that token. For data that you trust."""
     seq_length: Count = 1024
     """Tokens in a row."""
     packing: bool = True
@@ -116,6 +119,10 @@ class DataConfig(Section):
     def _weigh_all_or_none(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
         if len({source.weight is None for source in sources}) > 1:
             raise ValueError("give a `weight` to every source or to none")
+        if (weights := [source.weight for source in sources if source.weight]) and min(weights) < MIN_SHARE * sum(
+            weights
+        ):
+            raise ValueError(f"each `weight` must be at least {MIN_SHARE:g} of their sum. Raise the smallest")
         return sources
 
     @field_validator("eval")

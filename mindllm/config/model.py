@@ -1,12 +1,25 @@
 """The `model`, `lora` and `generation` blocks."""
 
-from typing import Literal
+from typing import Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from mindllm import extensions
 from mindllm.config.section import BelowOne, Count, Factor, Location, NonNegative, Positive, Section, Whole
 
 Target = Literal["query", "key", "value", "output", "gate", "up", "down"]
+TARGETS: tuple[Target, ...] = get_args(Target)
+_QKV = ("query", "key", "value")
+_PEFT_NAMES = {  # of layers and tables, in the models of transformers
+    **{f"{short}_proj": (name,) for short, name in zip(("q", "k", "v", "o", *TARGETS[4:]), TARGETS, strict=True)},
+    **dict.fromkeys(("w_pack", "c_attn", "query_key_value"), _QKV),
+    **dict.fromkeys(("all", "all-linear"), TARGETS),
+    **dict.fromkeys(("c_fc", "dense_h_to_4h"), ("up",)),
+    **dict.fromkeys(("embed_tokens", "wte", "word_embeddings"), ("embedding",)),
+    "dense": ("output",),
+    "dense_4h_to_h": ("down",),
+    "lm_head": ("head",),
+}
 
 
 class RopeScaling(Section):
@@ -38,7 +51,7 @@ class ModelConfig(Section):
     heads: Count | None = None
     """Attention heads."""
     kv_heads: Count | None = None
-    """Key and value heads. Default: `heads`."""
+    """Key and value heads. Default: the preset's if it has as many `heads`, else `heads`."""
     ffn: Count | None = None
     """Width of the feed-forward layer. Default: the family's ratio to `hidden`."""
     vocab: Count | None = None
@@ -72,6 +85,11 @@ class ModelConfig(Section):
     z_loss: NonNegative = 0.0
     """Weight of the max-z loss, the squared largest logit of each trained token."""
 
+    @field_validator("family")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return name and extensions.spelled("families", name)
+
 
 class Lora(Section):
     """The shape of the adapters, which a checkpoint records."""
@@ -83,7 +101,18 @@ class Lora(Section):
     dropout: BelowOne = 0.0
     """Dropout on an adapter's input."""
     targets: tuple[Target, ...] = Field(("query", "key", "value", "output"), min_length=1)
-    """The linear layers that get an adapter: attention's four, and the dense feed-forward's `gate`, `up` and `down`."""
+    """The linear layers that get an adapter: attention's four, and the dense feed-forward's `gate`, `up` and `down`.
+    `all` is every one, and transformers' names, such as `q_proj`, are understood."""
+    modules_to_save: tuple[Literal["embedding", "head"], ...] = ()
+    """Tables that are trained in full beside the adapters, and saved with them. New tokens need both."""
+
+    @field_validator("targets", "modules_to_save", mode="before")
+    @classmethod
+    def _in_our_names(cls, names: Any) -> Any:
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+            return names
+        return tuple(ours for name in names for ours in _PEFT_NAMES.get(name.lower(), [name.lower()]))
 
     @property
     def scale(self) -> float:

@@ -69,13 +69,16 @@ class Section(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _accept_shorthands(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """Read `1e4` as an integer, one item as a list of it, and an empty block as its defaults."""
+        """Read `1e4` as an integer, one item as a list of it, an empty block as its defaults, and `BF16` as `bf16`."""
         try:
             return validate(value)
         except ValidationError as error:
             kinds = {detail["type"] for detail in error.errors() if detail["input"] is value}
             if "tuple_type" in kinds and isinstance(value, str):
                 return validate([value])
+            if "literal_error" in kinds and isinstance(value, str):
+                with suppress(ValidationError):
+                    return validate(value.lower())
             if "model_type" in kinds and value is None:
                 return validate({})
             if "int_parsing" in kinds and (number := _whole_number(value)) is not None:

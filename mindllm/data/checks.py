@@ -1,7 +1,11 @@
-"""Quick looks at the data, which need neither MindSpore nor a tokenizer."""
+"""Quick looks at the data, which need no MindSpore."""
 
 import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from mindllm import storage
@@ -11,19 +15,24 @@ from mindllm.data.formats import megatron, mindrecord
 from mindllm.data.formats.records import read_records
 from mindllm.data.preparation import cache, stored
 from mindllm.data.preparation.cache import Written
-from mindllm.data.preparation.encoding import Chunk, examples
+from mindllm.data.preparation.encoding import Encoder
+from mindllm.data.preparation.reading import Chunk, Stretch, examples
 from mindllm.data.sources import Located, MissingSource, locate, patterns
-from mindllm.errors import UserError
-from mindllm.tokenizers import fetch_tokenizer
+from mindllm.data.types import Report
+from mindllm.errors import UserError, listed
+from mindllm.tokenizers import Tokenizer, fetch_tokenizer
 
 _FILES = 16
-_RECORDS = 100
+_RECORDS = 2000  # of a source, shared among its files
 _DOWNLOAD_BYTES = 64 << 20
 
 
-def check_data(config: Config) -> list[str]:
+def check_data(
+    config: Config, tokenizer: Tokenizer | None = None, warn: Callable[[str], object] = lambda warning: None
+) -> list[str]:
     """Look at the start of each source. Raises UserError, and returns what could not be looked at."""
-    data, notes = config.data, []
+    data, notes, report, found = config.data, [], Report(), {}
+    encoder = Encoder(tokenizer, data, tokenizer.vocab_size) if tokenizer else None
     if config.tokenizer.path and not tokenizer_is_here(config):
         notes.append(f"the tokenizer {config.tokenizer.path} does not exist yet")
     for number, source in enumerate(data.train + data.eval):
@@ -31,16 +40,34 @@ def check_data(config: Config) -> list[str]:
             notes.append(f"{source.path} was not looked at. {obstacle}")
             continue
         try:
-            located = locate(source, data)
+            located = found[source] = locate(source, data)
         except MissingSource:
             notes.append(f"{source.path} does not exist yet")
             continue
         check_split(located, data, is_split=number < len(data.train) and bool(data.split or data.held_out))
         for file in located.files[:_FILES]:
-            _check_file(file, located, data)
+            _check_file(file, located, data, encoder, report)
         if len(located.files) > _FILES:
             notes.append(f"the last {len(located.files) - _FILES} files of {source.path}")
+    for warning in (*warn_of_files(found, data), *report.warnings()):
+        warn(warning)
     return notes
+
+
+def warn_of_files(found: Mapping[Source, Located], data: DataConfig) -> list[str]:
+    """Of those that are passed over, and those that look like a mistake."""
+    warnings = [warning for source, located in found.items() for warning in located.warnings(source in data.train)]
+    trained, held_out = (
+        Counter(os.path.realpath(file) for source in sources if source in found for file in found[source].files)
+        for sources in (data.train, data.eval)
+    )
+    if both := sorted(trained.keys() & held_out.keys()):
+        warnings.append(
+            f"These files are in both data.train and data.eval, so their loss is not held out: {listed(both)}"
+        )
+    if twice := [file for file, count in trained.items() if count > 1]:
+        warnings.append(f"data.train names these files more than once, and each time is trained on: {listed(twice)}")
+    return warnings
 
 
 def tokenizer_is_here(config: Config) -> bool:
@@ -77,14 +104,21 @@ def _obstacle_to_download(source: Source, config: Config) -> str | None:
     return f"Its {size / 1e9:.3g} GB are downloaded when they are needed." if size > _DOWNLOAD_BYTES else None
 
 
-def _check_file(file: Path, source: Located, data: DataConfig) -> None:
+def _check_file(file: Path, source: Located, data: DataConfig, encoder: Encoder | None, report: Report) -> None:
+    note = partial(report.note, source.path)
     if source.kind == "prepared":
         check_prepared(file, data)
     elif source.kind == "mindrecord":
-        mindrecord.check_header(file, data.seq_length)
+        mindrecord.check_header(file, data.seq_length, note)
     elif source.kind == "megatron":
         if (indexed := megatron.IndexedFile(file)).holds_sft_rows(source.format):
             indexed.check_sft_rows(data.seq_length)
     else:
-        with closing(read_records(file, source.format, data.encoding)) as records:
-            list(examples(Chunk(0, file, source.format, itertools.islice(records, _RECORDS)), data))
+        with closing(read_records(file, source.format, data.encoding, note)) as records:
+            first = list(itertools.islice(records, _RECORDS // min(len(source.files), _FILES)))
+        chunk = Chunk(source.path, source.format, [Stretch(0, file, records=first)], 0)
+        for stretch, record, example in examples(chunk, "all", data, report):
+            if encoder and isinstance(example, str):
+                encoder.count_spelled(example, note)
+            elif encoder and not isinstance(example, str):
+                encoder.dialogue(example, chunk, stretch, record, report)

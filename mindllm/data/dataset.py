@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mindllm.data.types import PackedSequence, Report
-from mindllm.errors import UserError
+from mindllm.data.types import IGNORE, PackedSequence, Report
 
 BLEND_PERIOD = 100_000
 _ROUNDS = 6
@@ -37,6 +36,10 @@ class Dataset(ABC):
     def counts(self, indices: np.ndarray) -> np.ndarray:
         """`PackedSequence.counts` of each of these rows, without reading them."""
 
+    @abstractmethod
+    def target_ids(self) -> np.ndarray:
+        """Every token that is a target somewhere."""
+
     def order(self, places: np.ndarray, seed: int | None) -> np.ndarray:
         """The rows at these places of an endless run; unshuffled without a seed."""
         return places % len(self) if seed is None else shuffled(places, len(self), seed)
@@ -53,8 +56,9 @@ class StoredDataset(Dataset):
         fingerprint: str,
         files: Sequence[str],
         pad_id: int,
+        target_ids: Sequence[int] | None = None,
     ) -> None:
-        self._read, self._counts = read, counts
+        self._read, self._counts, self._target_ids = read, counts, target_ids
         self.report, self.fingerprint, self.files, self.pad_id = report, fingerprint, files, pad_id
 
     def __getitem__(self, index: int) -> PackedSequence:
@@ -65,13 +69,18 @@ class StoredDataset(Dataset):
     def counts(self, indices: np.ndarray) -> np.ndarray:
         return self._counts[indices]
 
+    def target_ids(self) -> np.ndarray:
+        if self._target_ids is None:  # Format 1 does not record them.
+            self._target_ids = list(
+                {id_ for index in range(len(self)) for id_ in self[index].labels.tolist()} - {IGNORE}
+            )
+        return np.array(self._target_ids, np.int64)
+
 
 class BlendedDataset(Dataset):
     """Several data sets end to end. With weights, a run draws on each at its own pace and in its own epochs."""
 
     def __init__(self, parts: Sequence[Dataset], weights: tuple[float, ...] | None = None) -> None:
-        if weights and min(weights) / sum(weights) < 10 / BLEND_PERIOD:
-            raise UserError(f"Each weight in data.train must be at least {10 / BLEND_PERIOD:g} of their sum.")
         self.parts, self.weights = parts, weights
         self.report = Report.total(part.report for part in parts)
         self.files = [file for part in parts for file in part.files]
@@ -92,6 +101,9 @@ class BlendedDataset(Dataset):
         for part in np.unique(parts):
             counts[parts == part] = self.parts[part].counts(indices[parts == part] - self._first_rows[part])
         return counts
+
+    def target_ids(self) -> np.ndarray:
+        return np.unique(np.concatenate([part.target_ids() for part in self.parts]))
 
     def order(self, places: np.ndarray, seed: int | None) -> np.ndarray:
         if self.weights is None:

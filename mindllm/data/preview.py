@@ -1,6 +1,7 @@
 """Rows as a person wants to see them."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from mindllm.data.types import IGNORE, PackedSequence
 from mindllm.tokenizers import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
+SPELLED_OPEN, SPELLED_CLOSE = "⌜", "⌝"
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # which a terminal would obey
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,9 @@ class Preview:
             tokens, targets = sum(map(bool, row["segment_ids"])), sum(label != IGNORE for label in row["labels"])
             lines.append(f"\nRow {row['row']}: {tokens} tokens, {targets} trained")
             lines += [f"--- {_place(sample)}\n{sample['text']}" for sample in row["samples"]]
-        return "\n".join(lines)
+        if any(SPELLED_OPEN in line for line in lines):
+            lines[0] += f" In {SPELLED_OPEN}corners{SPELLED_CLOSE} is text that only spells a special token."
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
 
 
 def show(
@@ -78,13 +83,23 @@ def _marked(tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str
             marks.append((token, False))
     spellings = {id_: spelling for spelling, id_ in tokenizer.special_ids.items()}
     text = ""
-    before: list[int] = []
-    for (trained, special), run in itertools.groupby(marks, lambda mark: (mark[1], mark[0] in spellings)):
-        ids = [id_ for id_, _ in run]
-        part = "".join(spellings[id_] for id_ in ids) if special else _decode_after(before, ids, tokenizer)
-        text += f"{OPEN}{part}{CLOSE}" if trained else part
-        before = [] if special else ids
+    for special, stretch in itertools.groupby(marks, lambda mark: mark[0] in spellings):
+        shown, before = "", list[int]()
+        for trained, run in itertools.groupby(stretch, lambda mark: mark[1]):
+            ids = [id_ for id_, _ in run]
+            part = "".join(spellings[id_] for id_ in ids) if special else _decode_after(before, ids, tokenizer)
+            shown, before = shown + (f"{OPEN}{part}{CLOSE}" if trained else part), ids
+        text += shown if special else _with_corners(shown, tokenizer)
     return text.replace(CLOSE + OPEN, "")
+
+
+def _with_corners(text: str, tokenizer: Tokenizer) -> str:
+    """Around what spells a special token, even where a bracket falls within it."""
+    spelled = set(tokenizer.special_pattern.findall(text.replace(OPEN, "").replace(CLOSE, "")))
+    patterns = [
+        f"[{OPEN}{CLOSE}]?".join(map(re.escape, spelling)) for spelling in sorted(spelled, key=len, reverse=True)
+    ]
+    return re.sub("|".join(patterns), rf"{SPELLED_OPEN}\g<0>{SPELLED_CLOSE}", text) if patterns else text
 
 
 def _decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:

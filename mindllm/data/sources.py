@@ -11,14 +11,19 @@ from typing import Literal, NamedTuple
 
 from mindllm import storage
 from mindllm.config.data import DataConfig, Format, Source
-from mindllm.errors import UserError
+from mindllm.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
 Kind = Literal["raw", "prepared", "mindrecord", "megatron"]
 
 MANIFEST = "prepared.json"
-RECORD_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+RECORD_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|zstd|zip)$", re.IGNORECASE)
+# What `datasets` and LLaMA-Factory keep beside the data, Excel's lock, and the notices of a repository.
+_METADATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|~\$.*")
+_NOTICES = re.compile(r"(licen[cs]e|copying|notice|readme|requirements)\b.*\.txt", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
 _KIND_OF_FORMAT: dict[Format, Kind] = {"mindrecord": "mindrecord", "megatron": "megatron", "megatron_sft": "megatron"}
 
@@ -37,6 +42,22 @@ class Located(NamedTuple):
     format: Format
     kind: Kind
     files: Sequence[Path]
+    passed_over: Sequence[Path] = ()  # in its folders, or matched by its pattern
+
+    def warnings(self, is_trained: bool) -> list[str]:
+        found = []
+        if self.passed_over:
+            found.append(
+                f"{self.path}: these files are not read, as they hold no known data: {listed(self.passed_over)}"
+            )
+        root = os.path.commonpath([file.absolute().parent for file in self.files])
+        held_out = [file for file in self.files if _HELD_OUT.search(os.path.relpath(file, root))]
+        if is_trained and 0 < len(held_out) < len(self.files):
+            found.append(
+                f"{self.path}: these files are trained on, though they are named as held-out data: {listed(held_out)}. "
+                "To leave them out, name the others with a glob"
+            )
+        return found
 
 
 def locate(source: Source, data: DataConfig) -> Located:
@@ -45,13 +66,14 @@ def locate(source: Source, data: DataConfig) -> Located:
     storage.pull(*patterns(source.path))
     if (path / MANIFEST).is_file():
         return Located(source.path, format_, "prepared", [path])
+    passed_over: list[Path] = []
     if path.is_file():
         named = [path]
     elif path.is_dir():
-        named = _walk(path, format_)
+        named = _walk(path, format_, passed_over)
     else:
         named = [Path(f"{path}{ending}") for ending in (".idx", ".bin") if Path(f"{path}{ending}").is_file()]
-        named = named or _expand(str(path), format_)
+        named = named or _expand(str(path), format_, passed_over)
     if not named:
         raise MissingSource(source.path)
     if odd := [file for file in named if not os.path.isfile(file)]:
@@ -69,15 +91,15 @@ def locate(source: Source, data: DataConfig) -> Located:
     # Of the ways that links give to one folder, the shortest stays.
     ways = sorted(named, key=lambda file: (len(file.parts), file), reverse=True)
     once = {(os.path.realpath(file.parent), file.name): file for file in ways}
-    return Located(source.path, format_, kind, sorted(once.values(), key=_natural_order))
+    return Located(source.path, format_, kind, sorted(once.values(), key=_natural_order), sorted(set(passed_over)))
 
 
 def patterns(location: str) -> list[Path]:
     """What a source needs from a bucket: itself, an index, the other half of a Megatron pair, and ChID's answers."""
     path = storage.local_path(location)
-    stem = Path(path.name.removesuffix(".gz")).stem
     names = [f"{path.name}{ending}" for ending in (".db", ".idx", ".bin")]
-    names += [f"{stem}.idx", f"{stem}.bin"] if path.suffix in (".idx", ".bin") else [f"{stem}_answer.*"]
+    own = stem(path)
+    names += [f"{own}.idx", f"{own}.bin"] if path.suffix in (".idx", ".bin") else [f"{own}_answer.*"]
     siblings = [path.parent / name for name in names] if storage.url_of(path.parent) else []
     return [path, *siblings]
 
@@ -91,7 +113,11 @@ def is_present(location: str) -> bool:
 
 def suffix(path: Path) -> str:
     """The ending that says what a file holds, whether or not it is compressed."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_COMPRESSED.sub("", path.name)).suffix.lower()
+
+
+def stem(path: Path) -> str:
+    return Path(_COMPRESSED.sub("", path.name)).stem
 
 
 def stamp(files: Sequence[Path]) -> str:
@@ -100,7 +126,7 @@ def stamp(files: Sequence[Path]) -> str:
     return hashlib.sha256(repr(states).encode()).hexdigest()[:16]
 
 
-def _walk(folder: Path, format_: Format) -> list[Path]:
+def _walk(folder: Path, format_: Format, passed_over: list[Path]) -> list[Path]:
     files = list(_matches(f"{glob.escape(str(folder))}/**/*"))
     if any(file.name == MANIFEST for file in files):
         inner = next(file.parent for file in files if file.name == MANIFEST)
@@ -109,15 +135,25 @@ def _walk(folder: Path, format_: Format) -> list[Path]:
     files = [file for file in files if not os.path.isdir(file) and not _is_companion(file)]
     found = [file for file in files if _kind(file, "auto") != "raw" or suffix(file) in suffixes]
     found = [file for file in found if _kind(file, "auto") == _KIND_OF_FORMAT.get(format_, "raw") or format_ == "auto"]
+    found = [file for file in found if not _is_about_data(file)]
+    passed_over += set(files) - set(found)
     if files and not found:
         raise UserError(f"{folder} holds no {', '.join(suffixes)}, MindRecord or Megatron file. Use a glob for others.")
     return found
 
 
-def _expand(pattern: str, format_: Format) -> list[Path]:
-    matches = _matches(pattern)
-    files = [file for match in matches for file in (_walk(match, format_) if os.path.isdir(match) else [match])]
-    return [file for file in files if not _is_companion(file)]
+def _expand(pattern: str, format_: Format, passed_over: list[Path]) -> list[Path]:
+    files = []
+    for match in _matches(pattern):
+        if os.path.isdir(match):
+            files += _walk(match, format_, passed_over)
+        elif not _is_companion(match):
+            (passed_over if _is_about_data(match) else files).append(match)
+    return files
+
+
+def _is_about_data(file: Path) -> bool:
+    return bool(_METADATA.fullmatch(file.name) or _NOTICES.fullmatch(file.name))
 
 
 def _matches(pattern: str) -> Iterator[Path]:
@@ -148,9 +184,14 @@ def _folders(top: str) -> Iterator[str]:
 
 
 def _is_companion(file: Path) -> bool:
-    """A MindRecord index, or the answers of a ChID file."""
+    """A MindRecord index, or the answers of a ChID file. Each is read with the file that it belongs to."""
+    if file.suffix == ".db":
+        return os.path.lexists(file.with_suffix(""))
     questions = glob.escape(str(file.parent / file.stem).removesuffix("_answer"))
-    return file.suffix == ".db" or (file.stem.endswith("_answer") and bool(glob.glob(f"{questions}.*")))
+    if not (file.stem.endswith("_answer") and glob.glob(f"{questions}.*") and os.path.isfile(file)):
+        return False
+    with file.open("rb") as answers:
+        return b"#idiom" in answers.read(4096).replace(b"\0", b"")
 
 
 def _kind(file: Path, format_: Format) -> Kind:

@@ -1,6 +1,5 @@
 """What every format is turned into before it is collated, and the report of what that dropped or cut."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 IGNORE = -100  # the label of a position that has no target
+_MAX_ITEMS = 100  # that one note names
 
 
 class Origin(NamedTuple):
@@ -30,24 +30,6 @@ class Sample(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray
     origin: Origin
-
-
-class Samples(list[Sample]):
-    """A list that is pickled as two arrays. Pickling two for each sample costs half as much as tokenizing it."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self:
-            return Samples, ()
-        tokens, labels, origins = zip(*self, strict=True)
-        ends = list(itertools.accumulate(map(len, tokens)))
-        return _cut_apart, (np.concatenate(tokens), np.concatenate(labels), ends, list(map(tuple, origins)))
-
-
-def _cut_apart(tokens: np.ndarray, labels: np.ndarray, ends: list[int], origins: list[tuple[int, ...]]) -> Samples:
-    return Samples(
-        Sample(tokens[start:end], labels[start + i : end + i + 1], Origin._make(origins[i]))
-        for i, (start, end) in enumerate(itertools.pairwise([0, *ends]))
-    )
 
 
 class PackedSequence(NamedTuple):
@@ -108,6 +90,7 @@ class Report:
     reasons: Counter[str] = field(default_factory=Counter)  # samples dropped, by cause
     cuts: Counter[str] = field(default_factory=Counter)  # samples kept in part, by cause
     examples: dict[str, str] = field(default_factory=dict)  # where each cause first applied
+    notes: dict[str, Counter[str]] = field(default_factory=dict)  # what is said of a source, and of which items
 
     @property
     def dropped(self) -> int:
@@ -125,6 +108,13 @@ class Report:
         self.cuts[cause] += 1
         self.examples.setdefault(cause, place)
 
+    def note(self, source: str, cause: str, item: str) -> None:
+        self._count(f"{source}: {cause}", item, 1)
+
+    def _count(self, heading: str, item: str, count: int) -> None:
+        items = self.notes.setdefault(heading, Counter())
+        items[item if item in items or len(items) < _MAX_ITEMS else "others"] += count
+
     def add(self, other: "Report") -> None:
         self.rows += other.rows
         self.positions += other.positions
@@ -133,6 +123,9 @@ class Report:
         self.reasons += other.reasons
         self.cuts += other.cuts
         self.examples = other.examples | self.examples
+        for heading, items in other.notes.items():
+            for item, count in items.items():
+                self._count(heading, item, count)
 
     @classmethod
     def total(cls, reports: Iterable["Report"]) -> "Report":
@@ -148,6 +141,14 @@ class Report:
             for verb, causes in (("dropped", self.reasons), ("cut", self.cuts))
             for cause, count in causes.most_common()
         ]
+
+    def warnings(self) -> list[str]:
+        """A line for each note, with how often it applied."""
+        lines = []
+        for heading, items in self.notes.items():
+            counted = ", ".join(item + f" ({count:,}x)" * (count > 1) for item, count in items.items())
+            lines.append(heading + ("" if "" in items else ": ") + counted)
+        return lines
 
     def summary(self) -> str:
         size = f"{self.rows:,} rows, {self.tokens:,} tokens ({self.targets:,} trained), {self.fill:.1%} full"

@@ -11,8 +11,9 @@ from mindllm.config.schema import Config
 from mindllm.data.formats.schemas import texts
 from mindllm.data.preparation import cache
 from mindllm.data.preparation.cache import Trained
-from mindllm.data.preparation.encoding import chunks, examples
+from mindllm.data.preparation.reading import chunks, examples
 from mindllm.data.sources import Located, MissingSource, locate, stamp
+from mindllm.data.types import Report
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer, fetch_tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 from mindllm.tokenizers.base import NoTokenizer
@@ -27,11 +28,6 @@ def open_tokenizer(config: Config, family: str | None, weights_folder: Path | No
         return load_tokenizer(fetch_tokenizer(path), family)
     if weights_folder and has_tokenizer(weights_folder):
         tokenizer = load_tokenizer(weights_folder, family)
-        if vocab and vocab < tokenizer.vocab_size:
-            raise UserError(
-                f"The weights in {weights_folder} only fit their own tokenizer of {tokenizer.vocab_size} ids. "
-                "Remove tokenizer.train_vocab."
-            )
         if vocab and config.model.weights:
             logger.info("No tokenizer is trained, because the weights in %s have their own.", weights_folder)
         return tokenizer
@@ -76,6 +72,6 @@ def _stamp(sources: list[Located]) -> str:
 
 
 def _texts(sources: list[Located], data: DataConfig) -> Iterator[str]:
-    for chunk in chunks(sources, "train", data, lambda size: None):
-        for _, example in examples(chunk, data):
+    for chunk in chunks(sources, data, Report()):
+        for *_, example in examples(chunk, "train", data, Report()):
             yield from texts(example)

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from mindllm import extensions
-from mindllm.config.model import Lora, LoraConfig, ModelConfig
+from mindllm.config.model import TARGETS, Lora, LoraConfig, ModelConfig, Target
 from mindllm.errors import UserError
 from mindllm.families.baichuan import BAICHUAN, BAICHUAN2
 from mindllm.families.bloom import BLOOM
@@ -64,7 +64,9 @@ def resolve_architecture(
     if not find_family(arch.family).smallest.experts and (keys := given.keys() & _EXPERT_KEYS):
         raise UserError(f"model.{min(keys)}: {arch.family} has no experts. Remove this key, or choose gpt_moe.")
     if lora is not None:  # a stored adapter keeps its own shape
-        shape = arch.lora or Lora(rank=lora.rank, alpha=lora.alpha, targets=tuple(sorted(set(lora.targets))))
+        targets, tables = tuple(sorted(lora_targets(lora, arch))), tuple(sorted(set(lora.modules_to_save)))
+        shape = arch.lora or Lora(rank=lora.rank, alpha=lora.alpha, targets=targets)
+        shape = shape.model_copy(update={"modules_to_save": tuple(sorted({*shape.modules_to_save, *tables}))})
         arch = replace(arch, lora=shape.model_copy(update={"dropout": lora.dropout}))
     check_shape(arch)
     if tokenizer_vocab is not None and tokenizer_vocab > arch.vocab:
@@ -74,6 +76,12 @@ def resolve_architecture(
             f"Set model.vocab to {tokenizer_vocab} to {remedy}, or use the model's own tokenizer."
         )
     return arch
+
+
+def lora_targets(lora: Lora, arch: Architecture) -> set[Target]:
+    """`all` means all that the family has."""
+    targets = set(lora.targets)
+    return targets - {"gate"} if targets == set(TARGETS) and arch.activation != "swiglu" else targets
 
 
 def check_shape(arch: Architecture) -> None:
@@ -105,7 +113,7 @@ def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int |
             raise UserError("The size of the vocabulary is unknown. Give model.vocab, model.size or a tokenizer.")
     if model.hidden is not None and (model.size is None or model.hidden != _preset(family, model.size).hidden):
         derived["ffn"] = family.default_ffn(model.hidden)
-    if model.heads is not None:
+    if model.heads is not None and (model.size is None or model.heads != _preset(family, model.size).heads):
         derived["kv_heads"] = model.heads
     base = family.smallest if model.size is None else _preset(family, model.size)
     return replace(base, **(derived | given))

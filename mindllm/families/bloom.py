@@ -25,6 +25,7 @@ def preset(layers: int, hidden: int, heads: int) -> Architecture:
 def from_hf(config: HfConfig) -> dict[str, Any]:
     require(config, "apply_residual_connection_post_layernorm", False)
     require(config, "quantization_config", None)
+    config = {"vocab_size": 250880, "hidden_size": 64, "n_layer": 2, "n_head": 8, **config}
     hidden, heads = (
         config.get("n_embed") or config["hidden_size"],
         config.get("num_attention_heads") or config["n_head"],

@@ -31,6 +31,7 @@ def from_hf(config: HfConfig) -> dict[str, Any]:
     require(config, "scale_attn_weights", True)
     require(config, "scale_attn_by_inverse_layer_idx", False)
     require(config, "add_cross_attention", False)
+    config = {"vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, **config}
     return {
         "vocab": config["vocab_size"],
         "hidden": config["n_embd"],

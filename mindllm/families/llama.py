@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from mindllm.config.model import RopeScaling
+from mindllm.errors import UserError
 from mindllm.families import baichuan
 from mindllm.families.family import Family, HfConfig, positive, require
 from mindllm.families.naming import Naming, linear
@@ -31,6 +32,16 @@ _ROPE_KEYS: dict[str, dict[str, str]] = {
         "low_freq_factor": "low_frequency_factor",
         "high_freq_factor": "high_frequency_factor",
     },
+}
+
+
+HF_DEFAULTS = {  # transformers', for keys that a config.json leaves out
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
 }
 
 
@@ -78,6 +89,13 @@ def _rope_from_hf(config: HfConfig) -> dict[str, Any]:
     rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
+    if kind in ("yarn", "dynamic", "longrope"):
+        block = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        raise UserError(
+            f"mindllm has no RoPE scaling of the kind {kind!r} yet. Remove `{block}`, but keep any `rope_theta` "
+            "that it holds. The model then has only the context that it was first trained on, so put the block back "
+            "in an export."
+        )
     require(rope, "rope_type", *_ROPE_KEYS)
     require(rope, "partial_rotary_factor", 1)
     if unknown := rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_ROPE_KEYS[kind]}:
@@ -91,7 +109,7 @@ def from_hf(config: HfConfig) -> dict[str, Any]:
     bias = config.get("attention_bias", False)
     if config.get("mlp_bias", False) != bias:
         raise ValueError("`attention_bias` and `mlp_bias` differ, and only both or neither is supported")
-    return shape_from_hf(config) | {"bias": bias}
+    return shape_from_hf({**HF_DEFAULTS, **config}) | {"bias": bias}
 
 
 def to_hf(arch: Architecture) -> dict[str, Any]:

@@ -11,6 +11,7 @@ _LARGE = replace(
     llama.LLAMA2_7B, family="qwen2", vocab=152064, positions=32768, norm_eps=1e-6, rope_theta=1e6, qkv_bias=True
 )
 _SMALL = replace(_LARGE, vocab=151936, kv_heads=2, head="tied")
+_HF_DEFAULTS = llama.HF_DEFAULTS | {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
 
 
 def from_hf(config: HfConfig) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def from_hf(config: HfConfig) -> dict[str, Any]:
     require(config, "dual_chunk_attention_config", None)
     for kind in config.get("layer_types") or ():
         require({"layer_types": kind}, "layer_types", "full_attention")
-    return llama.shape_from_hf(config)
+    return llama.shape_from_hf({**_HF_DEFAULTS, **config})
 
 
 def to_hf(arch: Architecture) -> dict[str, Any]:

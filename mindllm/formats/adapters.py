@@ -24,6 +24,9 @@ from mindllm.spec.params import TensorSpec
 logger = logging.getLogger(__name__)
 
 
+TABLES = {"embedding": "embedding.tokens", "head": "head.weight"}  # what `modules_to_save` can name
+
+
 class Factors(NamedTuple):
     a: np.ndarray  # [rank, in]
     b: np.ndarray  # [out, rank]
@@ -32,6 +35,12 @@ class Factors(NamedTuple):
 class Adapter(NamedTuple):
     lora: Lora
     tensors: Mapping[str, Array]
+
+    def over(self, base: Architecture) -> Architecture:
+        """Its own embedding or head may have another number of rows than the base's, or untie the two."""
+        vocab = next((self.tensors[name].shape[0] for name in TABLES.values() if name in self.tensors), base.vocab)
+        head = "plain" if base.head == "tied" and TABLES["head"] in self.tensors else base.head
+        return replace(base, lora=self.lora, vocab=vocab, head=head)
 
 
 def adaptable_layers(naming: Naming, arch: Architecture) -> dict[str, StoredTensor]:
@@ -63,6 +72,8 @@ def read_factors(
                 faults["not finite numbers"].append(layer)
     faults["no adapter of an attention or feed-forward layer"] = list(left)
     remedy = "Check that model.weights is the model that it was trained on."
+    if left and not any(names for names in list(faults.values())[:-1]):
+        remedy += " If it is, merge the adapter where it was made, and name the result in model.weights."
     refuse_misfits(faults, f"The adapter in {origin} does", arch, remedy)
     if not factors:
         raise UserError(f"{origin} holds no adapter. Name another in lora.weights.")

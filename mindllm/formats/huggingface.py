@@ -1,10 +1,10 @@
-"""A Hugging Face folder: its config.json, its weights, and the files that travel with them and are never run."""
+"""A Hugging Face folder: its config.json and its weights."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,9 +22,7 @@ from mindllm.formats.safetensors import open_safetensors
 from mindllm.formats.torch import open_torch
 from mindllm.formats.weights import Weights, logical_arrays, naming_for
 from mindllm.spec.architecture import NOT_EXPORTED, Architecture
-from mindllm.storage.local import read_small_files
 from mindllm.storage.parsing import wrap_errors
-from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +34,7 @@ CONFIG = "config.json"
 RECORD = "mindllm"
 _RECORD_VERSION = 1
 _RECORDED = ("family", "head", "position_scheme")
-SOURCE = "source"  # their folder within a checkpoint
-GENERATION = "generation_config.json"
 FETCHED = ("*.json", "*.model", "merges.txt", "*.py", "*.jinja")  # from a hub or a bucket, besides the tensors
-_MODELLING = ("*.py", CONFIG)
-_TOKENIZER_BOUND = ("*.model", "tokenizer.json", GENERATION)
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 _CONTAINERS: dict[str, Callable[[Path], dict[str, Array]]] = {
@@ -57,7 +51,10 @@ def read_description(path: Path, model: ModelConfig) -> Architecture:
         if record and record["version"] != _RECORD_VERSION:
             raise UserError(f"{path}: its `{RECORD}` entry is not of version {_RECORD_VERSION}, so upgrade mindllm.")
         family = _family(path, config, record.get("family") or model.family)
-        fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
+        try:
+            fields = family.from_hf(config) | {key: record[key] for key in _RECORDED if record}
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
         return parse_architecture(replace(family.smallest, **fields).as_json())
 
 
@@ -109,31 +106,6 @@ def _family(path: Path, config: HfConfig, named: str | None) -> Family:
     if recognised and recognised.smallest.head != family.smallest.head and RECORD not in config:
         logger.warning("These weights look like %s's, whose head differs from %s's.", recognised.name, family.name)
     return family
-
-
-def source_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
-    """Those of a Hugging Face folder, or those that a checkpoint carries. Another tokenizer displaces theirs."""
-    home = folder / SOURCE if (folder / SOURCE / CONFIG).is_file() else folder
-    if not (home / CONFIG).is_file():
-        return {}
-    bound = read_small_files(home, _TOKENIZER_BOUND)
-    return read_small_files(home, _MODELLING) | ({} if is_displaced(bound, tokenizer) else bound)
-
-
-def is_displaced(source: Mapping[str, bytes], tokenizer: Tokenizer | None) -> bool:
-    """Whether the tokenizer is not the one among the source's files, whose token ids then mean nothing."""
-    return bool(tokenizer and tokenizer.files and tokenizer.files[tokenizer.model_file] not in source.values())
-
-
-def exported_files(folder: Path, tokenizer: Tokenizer | None) -> dict[str, bytes]:
-    """The source's files and the tokenizer's. A vocabulary keeps the name that the source's own code looks for."""
-    source = source_files(folder, tokenizer)
-    if not (tokenizer and tokenizer.files):
-        return source
-    vocabulary, own = tokenizer.files[tokenizer.model_file], tokenizer.exported_files()
-    if vocabulary in source.values():
-        own = {name: content for name, content in own.items() if content != vocabulary}
-    return {**source, **own}
 
 
 def is_weights_file(path: Path) -> bool:

@@ -5,16 +5,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mindllm import storage
 from mindllm.config.model import Lora
 from mindllm.errors import UserError, brief
 from mindllm.families.family import positive, require
-from mindllm.formats.adapters import Adapter, Factors, adaptable_layers, logical_adapter, read_factors, stored_factors
-from mindllm.formats.arrays import Array
+from mindllm.families.naming import Naming
+from mindllm.formats.adapters import (
+    TABLES,
+    Adapter,
+    Factors,
+    adaptable_layers,
+    logical_adapter,
+    read_factors,
+    stored_factors,
+)
+from mindllm.formats.arrays import FLOATS, Array, row_blocks, whole
 from mindllm.formats.safetensors import open_safetensors, write_safetensors
 from mindllm.formats.torch import open_torch
 from mindllm.formats.weights import Base, Weights, naming_for
 from mindllm.spec.architecture import Architecture
+from mindllm.spec.decoder import decoder_spec
 from mindllm.storage.parsing import layer_pattern, wrap_errors
 
 CONFIG = "adapter_config.json"
@@ -28,7 +40,7 @@ _PREFIX, _SUFFIXES = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
 
 # Every other option must be off, so one that PEFT adds later is refused and not ignored.
 _READ = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"}
-_READ |= {"init_lora_weights", "base_model_name_or_path"}
+_READ |= {"init_lora_weights", "base_model_name_or_path", "modules_to_save", "ensure_weight_tying"}
 _TOLD_BY_THE_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
 _WITHOUT_EFFECT = {"lora_dropout", "inference_mode", "auto_mapping", "peft_version", "revision", "eva_config"}
 _WITHOUT_EFFECT |= {"megatron_core", "qalora_group_size", "runtime_config"}
@@ -60,14 +72,18 @@ def read_adapter(folder: Path, arch: Architecture) -> Adapter:
     config = storage.read_json(folder / CONFIG)
     with wrap_errors(folder / CONFIG, "Mend it, or merge the adapter in PEFT and name the result in model.weights."):
         _check_options(config)
-        factors = read_factors(_stored_arrays(folder), _SUFFIXES, naming, arch, folder)
+        arrays = {naming.bare(name): array for name, array in _stored_arrays(folder).items()}
+        tables = _take_tables(arrays, config, naming, arch)
+        factors = read_factors(arrays, _SUFFIXES, naming, arch, folder)
         rank_of, alpha_of = _setting(config, "r", "rank_pattern"), _setting(config, "lora_alpha", "alpha_pattern")
         scale = _scale(config, config["lora_alpha"], config["r"])
         for layer, (a, b) in factors.items():
             if rank_of(layer) != len(a):
                 raise ValueError(f"it gives {layer} the rank {rank_of(layer)}, but its tensors have {len(a)}")
             b *= _scale(config, alpha_of(layer), len(a)) / scale
-    return logical_adapter(factors, scale, naming, arch)
+    lora, tensors = logical_adapter(factors, scale, naming, arch)
+    saved = {TABLES[module]: array for module, array in tables.items()}
+    return Adapter(lora.model_copy(update={"modules_to_save": tuple(tables)}), {**tensors, **saved})
 
 
 def write_adapter(weights: Weights, lora: Lora, base: Base, out: Path) -> None:
@@ -78,6 +94,12 @@ def write_adapter(weights: Weights, lora: Lora, base: Base, out: Path) -> None:
         for layer, both in factors.items()
         for suffix, values in zip(_SUFFIXES, both, strict=True)
     }
+    saved = decoder_spec(weights.architecture).modules_to_save
+    is_tied = weights.architecture.head == "tied"  # PEFT then needs the one table under both names.
+    tables = {stored: TABLES["embedding" if is_tied else module] for module, stored in _table_names(naming).items()}
+    tables = {stored: name for stored, name in tables.items() if name in saved}
+    for stored, name in tables.items():
+        tensors[_PREFIX + stored] = weights.tensors[name].read(whole(weights.tensors[name].shape))
     write_safetensors(out / SAFETENSORS, {name: (x.shape, x.dtype) for name, x in tensors.items()}, tensors.values())
     storage.write_json(out / RECORD, {"version": _RECORD_VERSION, "base": base.model_dump()})
     ranks = {_module(layer, layers, factors): len(a) for layer, (a, _) in factors.items()}
@@ -95,6 +117,7 @@ def write_adapter(weights: Weights, lora: Lora, base: Base, out: Path) -> None:
         "alpha_pattern": {module: _tidy(lora.alpha * (rank // lora.rank)) for module, rank in fused.items()},
         "fan_in_fan_out": any(layers[layer].transposed for layer in factors),
         "bias": "none",
+        "modules_to_save": [stored.split(".")[-2] for stored in tables] or None,
     }
     storage.write_json(out / CONFIG, config)
 
@@ -108,6 +131,43 @@ def _check_options(config: Mapping[str, Any]) -> None:
     for key in sorted(config.keys() - _READ - _TOLD_BY_THE_TENSORS - _WITHOUT_EFFECT):
         if config[key]:
             raise ValueError(f"`{key}` is not supported")
+
+
+def _table_names(naming: Naming) -> dict[str, str]:
+    return {"embedding": naming.token_table, "head": "lm_head.weight"}
+
+
+def _take_tables(
+    arrays: dict[str, Array], config: Mapping[str, Any], naming: Naming, arch: Architecture
+) -> dict[str, Array]:
+    """The embedding and head. PEFT stores them as `modules_to_save`, and unasked where the vocabulary was resized."""
+    names = {module: naming.bare(name) for module, name in _table_names(naming).items()}
+    tables = {module: arrays.pop(name) for module, name in names.items() if name in arrays}
+    stored = [f".{names[module].removesuffix('.weight')}" for module in tables]
+    for listed in config.get("modules_to_save") or ():
+        if not any(name.endswith(f".{naming.bare(listed)}") for name in stored) and not (
+            config.get("ensure_weight_tying") and tables
+        ):
+            raise ValueError(f"`modules_to_save` names {brief(listed)}, which is no embedding or head that it holds")
+    for module, array in tables.items():
+        if array.shape[1:] != (arch.hidden,) or not array.shape[0] or array.dtype not in FLOATS:
+            raise ValueError(
+                f"its {names[module]} is {array.dtype} {list(array.shape)}, and the model's width is {arch.hidden}"
+            )
+    sizes = {array.shape[0] for array in tables.values()}
+    if len(sizes) > 1 or (len(tables) == 1 and arch.head != "tied" and min(sizes) < arch.vocab):
+        raise ValueError("its embedding and head would differ in their rows")
+    if arch.head != "tied" or not tables:
+        return tables
+    if len(tables) == 2:
+        embedding, head = tables.values()
+        is_tied = all(np.array_equal(embedding.read(block), head.read(block)) for block in row_blocks(head.shape))
+        return {"embedding": embedding} if is_tied else tables
+    if config.get("ensure_weight_tying") or not config.get("modules_to_save"):
+        return {"embedding": next(iter(tables.values()))}
+    if "embedding" in tables or min(sizes) < arch.vocab:
+        raise ValueError("it replaces only one half of a tied embedding and head")
+    return tables
 
 
 def _stored_arrays(folder: Path) -> dict[str, Array]:

@@ -1,24 +1,27 @@
 """Generation in terms of text: prompts in, replies out, and conversations."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from mindllm import console
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
-from mindllm.data.chat import chat_format
-from mindllm.data.formats.records import BadRecord
-from mindllm.data.formats.schemas import Turn
+from mindllm.data.formats.conversations import Conversation, Turn, read_conversation
+from mindllm.data.formats.fields import BadRecord, Fields
 from mindllm.errors import UserError
+from mindllm.formats.companions import Prompting
 from mindllm.inference.generation import CHUNK, Generator
 from mindllm.spec.architecture import Architecture
-from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 Write = Callable[[str], object]
 Output = dict[str, Any]  # a reply's `text` and `token_ids`
+Message = Mapping[str, Any]  # as OpenAI's API has it
+Prompt = str | Sequence[Message]
+_NOTHING_SAID = Conversation([])
 
 
 def check_generation_layout(layout: ParallelConfig) -> None:
@@ -30,28 +33,40 @@ def check_generation_layout(layout: ParallelConfig) -> None:
 
 
 class Prompter:
-    """Lays prompts out as training would, and decodes the replies. With `chat`, a prompt is a user's turn."""
+    """Lays prompts out as training would, and decodes the replies. In a chat format, a prompt is a user's turn."""
 
-    def __init__(self, config: Config, arch: Architecture, tokenizer: Tokenizer, *, chat: bool) -> None:
+    def __init__(self, config: Config, arch: Architecture, prompting: Prompting, weights: Path | None = None) -> None:
         settings = config.generation
         if unknown := [id_ for id_ in settings.stop_ids if id_ >= arch.vocab]:
             raise UserError(f"generation.stop_ids: {unknown[0]} is outside the model's vocabulary of {arch.vocab}.")
-        self.tokenizer, self._positions, self._settings = tokenizer, arch.positions, settings
-        self._format = chat_format(config.data, tokenizer) if chat else None
-        self.stop_ids = {*(self._format.stop_ids if self._format else [tokenizer.end_id]), *settings.stop_ids}
+        self.tokenizer, self._format, self.stop_ids = (
+            prompting.tokenizer,
+            prompting.chat,
+            set(prompting.all_stop_ids(weights)),
+        )
+        self._positions, self._settings, self._parses_special = (
+            arch.positions,
+            settings,
+            config.data.parse_special_tokens,
+        )
 
-    def encode(self, text: str, name: str, earlier: Sequence[Turn] = ()) -> list[int]:
+    def encode(self, prompt: Prompt, name: str, earlier: Conversation = _NOTHING_SAID) -> list[int]:
+        if self._format:
+            return self._opening(extended(earlier, prompt, name), name)
+        assert isinstance(prompt, str)
+        _check_text(prompt, name, is_turn=False)
+        ids = (self.tokenizer.encode_special if self._parses_special else self.tokenizer.encode)(prompt)
+        if not ids:
+            raise UserError(f"{name} is empty. Give some text to continue.")
+        start = self.tokenizer.start_id if self._settings.add_start else self.tokenizer.opening_id
+        return ids if start in (None, ids[0]) else [start, *ids]
+
+    def _opening(self, conversation: Conversation, name: str) -> list[int]:
+        assert self._format
+        if not conversation.turns or conversation.turns[-1].role in ("assistant", "system"):
+            raise UserError(f"{name} leaves nothing to reply to. End it with the message of a user or a tool.")
         try:
-            text.encode()
-            ids = self.tokenizer.encode(text)
-            if not ids or (self._format and text.isspace()):
-                raise UserError(f"{name} is empty. Give some text to continue.")
-            if self._format:
-                return self._format.prompt([*earlier, Turn("user", text)])
-            start = self.tokenizer.start_id if self.tokenizer.adds_start or self._settings.add_start else None
-            return ids if start is None else [start, *ids]
-        except UnicodeEncodeError:
-            raise UserError(f"{name} is not valid UTF-8. Check the encoding of your terminal.") from None
+            return self._format.prompt(conversation)
         except BadRecord as error:
             raise UserError(f"{name}: {error}.") from error
 
@@ -80,19 +95,25 @@ class Prompter:
                 replies = generator.replies(prompts, self.stop_ids)
         return [{"text": self.decode(ids), "token_ids": ids} for ids in replies]
 
-    def converse(self, generator: Generator, messages: Iterable[str], write: Write | None) -> Iterator[Output]:
-        """The reply to each message. The oldest turns are forgotten when the context is full."""
-        turns: list[Turn] = []
+    def converse(
+        self, generator: Generator, said: Conversation, messages: Iterable[str | Message], write: Write | None
+    ) -> Iterator[Output]:
+        """A reply to each text, and one to the messages that end the input. Old turns are forgotten for room."""
         room = generator.context - self._settings.max_new_tokens
-        for message in filter(str.strip, messages):
-            if (length := len(self.encode(message, "The message"))) > room:
-                logger.warning("That message has %d tokens, and there is room for %d. It was not sent.", length, room)
+        for prompt in _prompts(messages):
+            asked = extended(said, prompt, "The message")
+            kept = asked.turns[: asked.turns[0].role == "system"]
+            starts = [at for at, turn in enumerate(asked.turns) if turn.role == "user"][1:]
+            for turns in (asked.turns, *(kept + asked.turns[at:] for at in starts)):
+                if len(ids := self._opening(asked._replace(turns=turns), "The message")) <= room:
+                    break
+            else:
+                logger.warning("That message has %d tokens, and there is room for %d. It was not sent.", len(ids), room)
                 continue
-            while len(prompt := self.encode(message, "The message", turns)) > room:
+            if len(turns) < len(asked.turns):
                 logger.info("Forgetting the oldest exchange. A larger data.seq_length keeps more.")
-                del turns[:2]
-            [output] = self.outputs(generator, [prompt], write)
-            turns += [Turn("user", message), Turn("assistant", output["text"])]
+            [output] = self.outputs(generator, [ids], write)
+            said = asked._replace(turns=[*turns, Turn("assistant", output["text"])])
             yield output
 
     def _streamed(self, generator: Generator, prompt: list[int], write: Write) -> list[int]:
@@ -105,3 +126,47 @@ class Prompter:
                 written = len(text)
         write(self.decode(ids)[written:] + "\n")
         return ids
+
+
+def opened(system: str | None, tools: Sequence[Message]) -> Conversation:
+    """What precedes the first message."""
+    return _read({"messages": [], "system": system, "tools": list(tools)}, "The system prompt or a tool")
+
+
+def extended(conversation: Conversation, prompt: Prompt, name: str) -> Conversation:
+    if isinstance(prompt, str):
+        _check_text(prompt, name, is_turn=True)
+    turns = [Turn("user", prompt)] if isinstance(prompt, str) else _read({"messages": list(prompt)}, name).turns
+    return conversation._replace(turns=[*conversation.turns, *turns])
+
+
+def _read(record: dict[str, Any], name: str) -> Conversation:
+    def warn(cause: str, item: str) -> None:
+        logger.warning("%s: %s: %s.", name, cause, item)
+
+    try:
+        return read_conversation(Fields(record, warn), has_messages=True)
+    except BadRecord as error:
+        raise UserError(f"{name}: {error}.") from error
+
+
+def _check_text(text: str, name: str, *, is_turn: bool) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{name} is not valid UTF-8. Check the encoding of your terminal.") from None
+    if is_turn and not text.strip():
+        raise UserError(f"{name} is empty. Give some text to continue.")
+
+
+def _prompts(messages: Iterable[str | Message]) -> Iterator[Prompt]:
+    """Messages wait for the next text, or for the end. Nothing is taken from `messages` before it is needed."""
+    waiting: list[Message] = []
+    for message in messages:
+        if not isinstance(message, str):
+            waiting.append(message)
+        elif message.strip():
+            yield [*waiting, {"role": "user", "content": message}] if waiting else message
+            waiting = []
+    if waiting:
+        yield waiting

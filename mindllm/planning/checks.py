@@ -80,8 +80,6 @@ def _model(config: Config, arch: Architecture) -> Iterator[Issue]:
 
 
 def _trained(config: Config, arch: Architecture) -> Iterator[Issue]:
-    if arch.lora and arch.mtp_depth:
-        yield "model.mtp_depth", "its layers are new and would stay untrained beside adapters; remove it or `lora`"
     if arch.lora and "gate" in arch.lora.targets and arch.activation != "swiglu":
         yield "lora.targets", f"{arch.family}'s feed-forward has no gate, only up and down; remove it"
     patterns = config.train.freeze
@@ -100,7 +98,8 @@ def _trained(config: Config, arch: Architecture) -> Iterator[Issue]:
         staged = placed_params(decoder_spec(arch), Mesh.of(config.parallel), patterns).values()
         training = {param.stages[0] for param in staged if param.trained}
         if idle := [stage for stage in range(config.parallel.pp) if stage not in training]:
-            yield "train.freeze", f"nothing is left to train in stage {idle[0]}; freeze less, or use fewer stages"
+            key, remedy = ("train.freeze", "freeze less") if patterns else ("lora.targets", "adapt attention too")
+            yield key, f"nothing is left to train in stage {idle[0]}; {remedy}, or use fewer stages"
 
 
 def _stages(config: Config, arch: Architecture) -> Iterator[Issue]:

@@ -102,7 +102,11 @@ def find_chip(name: str) -> Chip:
 def chip_named(name: str) -> Chip | None:
     """The chip with this name, mindllm's or CANN's."""
     # People say 910B for the second generation, so only the full Ascend910B is taken for the first.
-    return known_chips().get(name) or (None if name == "910B" else chip_of_soc(name))
+    chips, soc_name = (
+        {key.upper(): chip for key, chip in known_chips().items()},
+        name.upper().replace("ASCEND", "Ascend"),
+    )
+    return chips.get(name.upper()) or (None if soc_name == "910B" else chip_of_soc(name) or chip_of_soc(soc_name))
 
 
 def chip_of_soc(soc_name: str) -> Chip | None:

@@ -13,7 +13,8 @@ from pydantic import AfterValidator, Field
 
 from mindllm import storage
 from mindllm.config.document import Key, dotted, read_file
-from mindllm.data.formats.records import BadRecord, read_records
+from mindllm.data.formats.fields import BadRecord
+from mindllm.data.formats.records import read_records
 from mindllm.errors import UserError
 from mindllm.storage.parsing import Fields, wrap_errors
 

@@ -113,6 +113,10 @@ class DecoderSpec:
     embedding: EmbeddingSpec
     blocks: tuple[BlockSpec, ...]
     output: OutputSpec
+    modules_to_save: tuple[str, ...] = ()  # the parameters that are trained in full beside adapters, as in PEFT
+
+    def is_in_adapter(self, param: ParamSpec) -> bool:
+        return param.is_adapter or param.name in self.modules_to_save
 
     @property
     def named_blocks(self) -> list[tuple[str, BlockSpec]]:
@@ -186,7 +190,9 @@ def decoder_spec(arch: Architecture) -> DecoderSpec:
         mtp=(MTPSpec(embedding=embedding, norm=norm, block=block(mlp)),) * arch.mtp_depth,
     )
     blocks = tuple(block(moe if layer in arch.expert_layers else mlp) for layer in range(arch.layers))
-    return DecoderSpec(embedding=embedding, blocks=blocks, output=output)
+    tables = {"embedding": f"{EMBEDDING}tokens", "head": output.head.weight}
+    saved = tuple(dict.fromkeys(tables[module] for module in arch.lora.modules_to_save)) if arch.lora else ()
+    return DecoderSpec(embedding=embedding, blocks=blocks, output=output, modules_to_save=saved)
 
 
 def logical_tensors(arch: Architecture) -> dict[str, TensorSpec]:

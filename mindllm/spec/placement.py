@@ -45,7 +45,7 @@ def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] =
 
 
 def placed_params(spec: DecoderSpec, mesh: Mesh, freeze: Sequence[str] = ()) -> dict[str, PlacedParam]:
-    """In the order of the forward pass. With adapters, nothing else is trained."""
+    """In the order of the forward pass. With adapters, only they and their `modules_to_save` are trained."""
     last = mesh.pp - 1
     stages = [0, *(stage for stage, layers in enumerate(mesh.stages(len(spec.blocks))) for _ in layers), last]
     staged = [
@@ -55,7 +55,9 @@ def placed_params(spec: DecoderSpec, mesh: Mesh, freeze: Sequence[str] = ()) -> 
     ]
     has_adapters = any(param.is_adapter for param, _ in staged)
     placed = {
-        param.name: place(param, mesh, param.is_adapter == has_adapters and not is_frozen(param, freeze), (stage,))
+        param.name: place(
+            param, mesh, spec.is_in_adapter(param) == has_adapters and not is_frozen(param, freeze), (stage,)
+        )
         for param, stage in staged
     }
     for name in (param.name for param in tied_params(spec) if last):

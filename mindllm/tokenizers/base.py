@@ -1,6 +1,8 @@
 """What every tokenizer offers, and the stand-in for one in a run whose data is already tokenized."""
 
 import hashlib
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -15,7 +17,7 @@ from mindllm.errors import UserError
 from mindllm.storage.parsing import Fields, fault
 
 MAX_IDS = 1 << 22
-
+ESCAPE = "\ud800"  # stands inside a special token that is to stay text; no valid text holds a lone surrogate
 _USUAL_NAMES = {
     "bos": ("<s>", "<|begin_of_text|>"),
     "eos": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<eod>"),
@@ -25,6 +27,9 @@ _USUAL_NAMES = {
 
 class _Token(Fields):
     content: str
+    special: bool | None = None
+    lstrip: bool = False
+    rstrip: bool = False
 
 
 class _Template(Fields):
@@ -37,6 +42,9 @@ class _Settings(Fields):
     eos_token: str | _Token | None = None
     pad_token: str | _Token | None = None
     unk_token: str | _Token | None = None
+    additional_special_tokens: list[str | _Token] | None = None
+    extra_special_tokens: list[str | _Token] | dict[str, str | _Token] | None = None
+    tokenizer_class: str | None = None
     added_tokens_decoder: dict[str, _Token] | None = None
     chat_template: str | list[_Template] | None = None
 
@@ -57,6 +65,20 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """The ids of `text` and nothing else. Text that spells a special token stays text."""
+
+    def encode_special(self, text: str) -> list[int]:
+        """As transformers encodes a whole text: each special token that it spells is that token, unless `escape`d."""
+        parts = enumerate(self.special_pattern.split(text))
+        return [
+            id_ for i, part in parts for id_ in ([self.special_ids[part]] if i % 2 else self.encode(unescape(part)))
+        ]
+
+    def escape(self, text: str) -> str:
+        return self.special_pattern.sub(lambda special: ESCAPE.join(special[0]), text)
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return any_of(self.special_ids)
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
         """`encode` of each text, as int32 arrays, on one core."""
@@ -79,7 +101,7 @@ class Tokenizer(ABC):
     def pad_id(self) -> int:
         return self.end_id if (pad_id := self._named_id("pad")) is None else pad_id
 
-    @property
+    @cached_property
     def start_id(self) -> int | None:
         return self._named_id("bos")
 
@@ -89,13 +111,21 @@ class Tokenizer(ABC):
         return self.start_id is not None and bool(self.settings.get("add_bos_token"))
 
     @property
+    def opening_id(self) -> int | None:
+        """What stands before a text that is in no chat template."""
+        return self.start_id if self.adds_start else None
+
+    @property
     def chat_template(self) -> str | None:
-        if "chat_template.jinja" in self.files:
+        return self.named_template("default")
+
+    def named_template(self, name: str) -> str | None:
+        if name == "default" and "chat_template.jinja" in self.files:
             return self.files["chat_template.jinja"].decode("utf-8-sig")
         template = self.settings.get("chat_template")
         if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+            return next((entry["template"] for entry in template if entry["name"] == name), None)
+        return template if name == "default" else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -103,6 +133,12 @@ class Tokenizer(ABC):
         digest = hashlib.sha256(f"{type(self).__name__} {self.end_id} ".encode())
         digest.update(self.files[self.model_file])
         return digest.hexdigest()[:16]
+
+    @cached_property
+    def settings_digest(self) -> str:
+        """Of what else decides the ids: added tokens, the rule for spaces, and the start token."""
+        settings = json.dumps(self.settings, sort_keys=True).encode()
+        return hashlib.sha256(settings + self.files.get("added_tokens.json", b"")).hexdigest()[:16]
 
     def spelling(self, role: str) -> str | None:
         """How the `bos`, `eos`, `pad` or `unk` token is written."""
@@ -121,6 +157,21 @@ class Tokenizer(ABC):
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Mapping[str, bytes]]]:
         return type(self), (self.files,)
 
+    @property
+    def _is_llama(self) -> bool:
+        """transformers gives this class its own rule for the leading space, whatever the model's file says."""
+        return self.settings.get("tokenizer_class", "").removesuffix("Fast") == "LlamaTokenizer"
+
+    def _named_specials(self) -> list[str]:
+        """The tokens that the settings make special."""
+        extra = self.settings.get("extra_special_tokens", [])
+        tokens = [self.settings.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk")]
+        tokens += [
+            *self.settings.get("additional_special_tokens", []),
+            *(extra.values() if isinstance(extra, dict) else extra),
+        ]
+        return [token["content"] if isinstance(token, dict) else token for token in tokens if token]
+
     def _named_id(self, role: str) -> int | None:
         spelling = self.spelling(role)
         return None if spelling is None else self.token_id(spelling)
@@ -133,6 +184,15 @@ class Tokenizer(ABC):
         except ValueError as error:
             raise ValueError(f"in {name}, {fault(error)}") from error
         return value
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """The longest first. Its one group keeps the matches in a `split`."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+
+
+def unescape(text: str) -> str:
+    return text.replace(ESCAPE, "")
 
 
 def check_ids(ids: Iterable[int]) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 from mindllm import storage
 from mindllm.checkpoint import Checkpoint, DamagedFile, history, latest_checkpoint
 from mindllm.config import Config
+from mindllm.config.model import LoraConfig
+from mindllm.data import ROWS_VERSION
 from mindllm.errors import RunError, UserError, listed
 from mindllm.mesh import Mesh
 from mindllm.spec.decoder import decoder_spec
@@ -119,9 +121,15 @@ def _refuse_own_checkpoint_as_weights(config: Config) -> None:
             )
 
 
-def identity(config: Config, schedule: Schedule, fingerprint: str) -> dict[str, Any]:
+def identity(config: Config, schedule: Schedule, fingerprint: str, rows_version: int) -> dict[str, Any]:
     """What a checkpoint records about its run."""
-    return {"settings": _settings(config), "steps": schedule.steps, "warmup": schedule.warmup, "data": fingerprint}
+    return {
+        "settings": _settings(config),
+        "steps": schedule.steps,
+        "warmup": schedule.warmup,
+        "data": fingerprint,
+        "rows_version": rows_version,
+    }
 
 
 def check_settings(config: Config, checkpoint: Checkpoint) -> None:
@@ -142,6 +150,8 @@ def check_data_and_length(config: Config, checkpoint: Checkpoint, now: Mapping[s
     then, changes = checkpoint.state["run"], []
     if now["data"] != then["data"]:
         changes.append("the training rows differ, because data.train's files or the tokenizer changed")
+        if now["rows_version"] < ROWS_VERSION:
+            changes[-1] += ", or because an earlier mindllm made them, and the `data` folder in output_dir is gone"
     if now["steps"] != then["steps"] and (config.optimizer.schedule != "constant" or now["warmup"] != then["warmup"]):
         change = f"the run now lasts {now['steps']} steps instead of {then['steps']}, which reshapes the schedule"
         if now["steps"] > then["steps"]:
@@ -166,7 +176,8 @@ def _permit(config: Config, checkpoint: Checkpoint, changes: list[str]) -> None:
 def changed_settings(config: Config, checkpoint: Checkpoint) -> dict[str, str]:
     if "run" not in checkpoint.state:
         raise UserError(f"{checkpoint.folder} was not saved by training. Name it in model.weights to start from it.")
-    now, then = _settings(config), _settings(Config()) | checkpoint.state["run"]["settings"]
+    recorded = checkpoint.state["run"]["settings"]  # It lacks the keys that came later.
+    now, then = _settings(config), _settings(Config(lora=LoraConfig() if "lora.rank" in recorded else None)) | recorded
     if checkpoint.base or config.model.weights is None:  # An adapter knows its base by a fingerprint.
         now["model.weights"] = then["model.weights"]
     return {

@@ -12,6 +12,7 @@ from mindllm.data.types import Batch
 from mindllm.objectives import Inputs, LanguageModel, Metrics
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
+from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import ACCUMULATOR, FIRST_MOMENT, MASTER, SECOND_MOMENT, WEIGHTS, TensorSlice, TensorSource
 
 _DIGIT = 4096  # token counts travel as two digits, so that their fp32 sum over ranks is exact
@@ -79,7 +80,7 @@ class StepIO:
     def state_dict(self, read: Callable[[str], np.ndarray], *, replicas: bool = False) -> Iterator[TensorSlice]:
         """This rank's part of the state. Without `replicas`, each slice comes from one rank only."""
         for shard in self.shards:
-            if self._arch.lora and not shard.param.is_adapter:
+            if self._arch.lora and not decoder_spec(self._arch).is_in_adapter(shard.param):
                 continue
             if not replicas and not (shard.is_first_replica and (self._world.holds_shards or self._world.rank == 0)):
                 continue

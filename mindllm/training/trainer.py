@@ -15,6 +15,7 @@ from mindllm.inference.cloze import is_cloze
 from mindllm.tokenizers import Tokenizer
 from mindllm.training.callbacks import Record, status_line, watching
 from mindllm.training.engine import TrainEngine
+from mindllm.training.frozen_head import warn_of_unlearnable_targets
 from mindllm.training.resume import check_data_and_length, check_same_rows, identity
 from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
@@ -35,7 +36,7 @@ def run_training(
     world, dataset, held_out = run_dir.world, data.train, HeldOut(data, model.tokenizer)
     assert dataset is not None
     schedule = Schedule(config, len(dataset))
-    run_identity = identity(config, schedule, dataset.fingerprint)
+    run_identity = identity(config, schedule, dataset.fingerprint, data.rows_version)
     check_same_rows(run_dir, dataset.fingerprint)
     if resumed:
         check_data_and_length(config, resumed, run_identity)
@@ -50,6 +51,8 @@ def run_training(
         if state.step >= schedule.steps:
             logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", schedule.steps)
             return state
+        if world.rank == 0 and state.step == 0:
+            warn_of_unlearnable_targets(config, model, dataset)
         with console.phase("Compiling"):
             engine = TrainEngine(config, model.architecture, world)
             engine.compile()

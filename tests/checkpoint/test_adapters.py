@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import mindllm
 from mindllm.checkpoint import (
     InitialState,
     InitialWeights,
@@ -17,7 +18,7 @@ from mindllm.checkpoint import (
     open_start,
     open_weights,
 )
-from mindllm.checkpoint.export import export_weights
+from mindllm.checkpoint.export import export_adapter, export_weights
 from mindllm.config import Config
 from mindllm.config.model import Lora, ModelConfig
 from mindllm.errors import UserError
@@ -156,3 +157,43 @@ def test_modules_for_further_tokens_start_fresh_and_are_not_exported(tmp_path, c
             replace(start.architecture, lora=Lora(**LORA | {"targets": tuple(LORA["targets"])})),
             0,
         )
+
+
+def test_version_3_still_loads():
+    """Made as version 2, with `"modules_to_save": "embedding"`."""
+    resumed = open_start(toy_config("gpt2"), open_checkpoint(REFERENCES / "checkpoint_v3"))
+    found, saved = contents(resumed, STATE_KINDS), RandomState(resumed.architecture).values
+    assert all(np.array_equal(found[kind, "embedding.tokens"], saved[kind, "embedding.tokens"]) for kind in STATE_KINDS)
+
+
+@pytest.mark.parametrize("name", ["llama_tied", "llama_biased", "gpt2", "bloom"])
+def test_tables_beside_an_adapter_are_saved_merged_and_exported(tmp_path, name):
+    config = toy_config(name, LORA | {"modules_to_save": ["embed_tokens", "lm_head"]})
+    saved = open_start(config, open_checkpoint(save_adapter(tmp_path / "step", config, mp=2, pp=2)))
+    merged, trained = contents(for_inference(saved)), RandomState(saved.architecture).values
+    for table in {"embedding.tokens", "head.weight"} & saved.tensors.keys():
+        assert np.array_equal(merged[WEIGHTS, table], trained[WEIGHTS, table])
+    (tmp_path / "peft").mkdir()
+    export_adapter(saved, None, tmp_path / "peft")
+    again = for_inference(open_start(toy_config(name, {"weights": str(tmp_path / "peft")})))
+    assert again.architecture == saved.architecture.bare()
+    for key, values in contents(again).items():
+        np.testing.assert_allclose(values, merged[key], atol=1e-5)
+
+
+def test_a_starts_by_pefts_rule_in_every_family():
+    start = started(Config(model={"family": "cpm", **TINY, "hidden": 256}, lora={"rank": 16}))
+    a = contents(start)[WEIGHTS, f"{QUERY}.lora_a"]
+    assert np.abs(a).max() <= 256**-0.5
+    assert a.std() == pytest.approx((3 * 256) ** -0.5, rel=0.05)
+
+
+def test_a_base_with_modules_for_further_tokens_takes_an_adapter(tmp_path):
+    base = str(save(tmp_path / "base", started(toy_config("llama_tied", mtp_depth=1))))
+    config = Config(model={"weights": base, "mtp_depth": 1}, lora=LORA)
+    mindllm.check(config)
+    saved = open_start(config, open_checkpoint(save_adapter(tmp_path / "step", config)))
+    assert "mtp.0.attention.query.lora_a" in saved.tensors
+    assert for_inference(saved).tensors.keys() == open_toy("llama_tied").tensors.keys()
+    with pytest.raises(UserError, match="LoRA would not train new ones"):
+        mindllm.check(toy_config("llama_tied", LORA, mtp_depth=1))

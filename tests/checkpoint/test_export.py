@@ -140,8 +140,8 @@ def test_the_sources_end_tokens_stay_and_the_end_of_a_turn_joins_them(tmp_path, 
     model = model_block("baichuan2_rope", vocab=301)
 
     out = convert(tmp_path, source, to, model=model)
-    assert json.loads((out / "config.json").read_text())["eos_token_id"] == [7, 2, 300]
-    assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [8, 7, 2, 300], "top_k": 5}
+    assert json.loads((out / "config.json").read_text())["eos_token_id"] == [7, 2, 8, 300]
+    assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [7, 2, 8, 300], "top_k": 5}
 
     (other := train_tokenizer(["other text"], 300)).save(tmp_path / "other")
     out = convert(tmp_path, source, to, "replaced", model, tokenizer={"path": str(tmp_path / "other")})

@@ -46,13 +46,18 @@ def folder(tmp_path):
     return shutil.copytree(REFERENCES / "adapters/gpt2", tmp_path / "adapter")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bloom", "llama_tied"])
+@pytest.mark.parametrize("name", ["gpt2", "bloom", "llama_tied", "llama_biased", "cpm"])
 def test_adapters_that_peft_made_give_its_logits_merged_or_not(name):
     folder = REFERENCES / "adapters" / name
     weights = with_adapter(name, folder)
     assert start_architecture(toy_config(name, {"weights": str(folder)})) == weights.architecture
     for source in (weights, for_inference(weights)):
-        np.testing.assert_allclose(logits_of(source, ids_of(name)), np.load(folder / "logits.npy"), rtol=0, atol=1e-4)
+        np.testing.assert_allclose(
+            logits_of(source, ids_of(name) % source.architecture.vocab),
+            np.load(folder / "logits.npy"),
+            rtol=0,
+            atol=1e-4,
+        )
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -96,7 +101,7 @@ def test_an_adapter_on_baichuans_packed_projection(tmp_path):
     ("change", "message"),
     [
         ({"use_dora": True}, "`use_dora` is not supported"),
-        ({"modules_to_save": ["lm_head"]}, "`modules_to_save` is not supported"),
+        ({"modules_to_save": ["lm_head"]}, "`modules_to_save` names lm_head"),
         ({"a_later_option": 1}, "`a_later_option` is not supported"),
         ({"bias": "all"}, "`bias` is 'all'"),
         ({"init_lora_weights": "pissa"}, "`init_lora_weights` is 'pissa'"),

@@ -164,7 +164,7 @@ def test_strategy_file(tmp_path, cases):
 
 
 @budgets(60, 3000)
-@pytest.mark.parametrize("name", ["checkpoint_v1", "checkpoint_v2"])
+@pytest.mark.parametrize("name", ["checkpoint_v1", "checkpoint_v2", "checkpoint_v3"])
 def test_manifest(tmp_path, cases, name):
     folder = shutil.copytree(REFERENCES / name, tmp_path / name)
 

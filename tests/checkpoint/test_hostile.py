@@ -12,7 +12,7 @@ import pytest
 from mindllm.checkpoint import DamagedFile, open_checkpoint, open_start, open_weights
 from mindllm.errors import UserError
 from mindllm.formats.arrays import tile_exactly
-from mindllm.formats.huggingface import source_files
+from mindllm.formats.companions import source_files
 from mindllm.formats.torch import open_torch
 from mindllm.storage import local
 from tests.checkpoint.test_fuzz import TINY, ckpt_tree, protobuf, signed, strategy_tree, write_ranks

@@ -124,7 +124,7 @@ def test_an_untied_head_is_not_dropped(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "bert"}, "'bert' is not supported"),
-        ({"n_head": None}, "lacks the key 'n_head'"),
+        ({"n_head": None}, "heads \\(12\\) must divide"),
         ({"n_head": 3}, "must divide"),
         ({"n_head": 0}, "heads is 0 .should be greater"),
         ({"n_layer": "two"}, "layers is 'two'"),

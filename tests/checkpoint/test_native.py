@@ -59,8 +59,8 @@ def test_version_1_still_loads():
 
 def test_a_later_version_is_refused_and_not_passed_over(tmp_path):
     manifest = save(history.step_folder(tmp_path, 1), STATE) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
-    with pytest.raises(UserError, match=r"^\S+ has format version 3.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
+    with pytest.raises(UserError, match=r"^\S+ has format version 4.*Upgrade"):
         latest_checkpoint(tmp_path)
 
 

@@ -7,8 +7,8 @@ import pytest
 from mindllm import data
 from mindllm.config.data import DataConfig
 from mindllm.data.chat import chat_format
-from mindllm.data.formats.records import BadRecord
-from mindllm.data.formats.schemas import Turn
+from mindllm.data.formats.conversations import Conversation, Turn
+from mindllm.data.formats.fields import BadRecord
 from mindllm.errors import UserError
 from mindllm.tokenizers import load_tokenizer, train_tokenizer
 from tests.data.kit import Numbers, X, configure, prepare, whole_batch, write_lines
@@ -34,6 +34,11 @@ def sharegpt(*texts):
     return {"conversations": [{"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate(texts)]}
 
 
+def encoded(chat, turns):
+    [(tokens, labels)] = chat.encode(Conversation(turns))
+    return tokens, labels[:-1]
+
+
 @pytest.fixture(scope="module")
 def with_template():
     base = train_tokenizer([turn.text for turn in TURNS] * 3 + ["user assistant system"], 320)
@@ -50,7 +55,7 @@ def test_baichuans_worked_example(tmp_path):
     assert batch.input_ids.tolist() == [[195, 10, 11, 196, 20, 21, 195, 12, 196, 22, 2, 0]]
     assert batch.labels.tolist() == [[X, X, X, 20, 21, 2, X, X, 22, 2, X, X]]
     assert (batch.loss_weights > 0).tolist() == [[0, 0, 0, 1, 1, 1, 0, 0, 1, 1, 0, 0]]
-    assert chat_format(config.data, Numbers()).prompt([Turn("user", "10 11")]) == [195, 10, 11, 196]
+    assert chat_format(config.data, Numbers()).prompt(Conversation([Turn("user", "10 11")])) == [195, 10, 11, 196]
     shown = data.show(prepare(config).train, config, Numbers(), count=1).summary()
     assert f"--- {file}, record 1\n 195 10 11 196⟦ 20 21</s>⟧ 195 12 196⟦ 22</s>⟧" in shown
 
@@ -58,10 +63,10 @@ def test_baichuans_worked_example(tmp_path):
 def test_every_reply_learns_to_stop_and_a_system_prompt_is_not_trained():
     chat = chat_format(DataConfig(chat_format="baichuan2"), Numbers())
     turns = [Turn("user", "10"), Turn("assistant", "20"), Turn("user", "11"), Turn("assistant", "21")]
-    assert chat.encode(turns) == ([195, 10, 196, 20, 195, 11, 196, 21, 2], [X, X, X, 20, 2, X, X, 21, 2])
-    assert chat.encode([Turn("system", "9"), *turns[:2]]) == ([9, 195, 10, 196, 20, 2], [X, X, X, X, 20, 2])
+    assert encoded(chat, turns) == ([195, 10, 196, 20, 195, 11, 196, 21, 2], [X, X, X, 20, 2, X, X, 21, 2])
+    assert encoded(chat, [Turn("system", "9"), *turns[:2]]) == ([9, 195, 10, 196, 20, 2], [X, X, X, X, 20, 2])
     turns[1] = turns[1]._replace(trained=False)
-    assert chat.encode(turns)[1] == [X] * 7 + [21, 2]
+    assert encoded(chat, turns)[1] == [X] * 7 + [21, 2]
 
 
 @pytest.mark.parametrize(("pad", "pad_id"), [("<unk>", 0), ("</s>", 2)])
@@ -97,9 +102,9 @@ def test_what_is_dropped_or_cut_is_counted(tmp_path, caplog):
 def test_a_prompt_is_a_prefix_of_its_row_and_only_replies_are_trained(with_template, name):
     tokenizer = with_template(name)
     chat = chat_format(DataConfig(chat_format="auto" if "{" in name else name), tokenizer)
-    tokens, labels = chat.encode(TURNS)
+    tokens, labels = encoded(chat, TURNS)
     for reply in (2, 4):
-        prompt = chat.prompt(TURNS[:reply])
+        prompt = chat.prompt(Conversation(TURNS[:reply]))
         assert tokens[: len(prompt)] == prompt
         assert labels[len(prompt) - 1] == X
         *text, stop = labels[len(prompt) : [*labels, X].index(X, len(prompt))]
@@ -115,7 +120,7 @@ def test_a_prompt_is_a_prefix_of_its_row_and_only_replies_are_trained(with_templ
     [
         ("{% for %}", "broken at line 1"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages | length }}", "rewrites earlier text"),
+        ("{{ messages | length }}", "does not print the reply"),
         ("", "no chat template"),
     ],
 )
@@ -127,7 +132,7 @@ def test_an_unusable_template_is_refused(with_template, template, complaint):
 def test_a_template_may_refuse_a_record(with_template):
     picky = "{{ raise_exception('no system role') if messages[0].role == 'system' }}" + CHATML
     with pytest.raises(BadRecord, match="no system role"):
-        chat_format(DataConfig(), with_template(picky)).encode(TURNS)
+        chat_format(DataConfig(), with_template(picky)).encode(Conversation(TURNS))
 
 
 @pytest.mark.ci
@@ -146,8 +151,8 @@ def test_a_real_template_gives_transformers_ids(torch_python):
     row, prompt = json.loads(subprocess.check_output([torch_python, "-c", script, folder], input=messages, text=True))
     tokenizer = load_tokenizer(Path(folder))
     chat = chat_format(DataConfig(), tokenizer)
-    tokens, labels = chat.encode(turns)
-    assert (tokens, chat.prompt(turns[:3])) == (row, prompt)
+    tokens, labels = encoded(chat, turns)
+    assert (tokens, chat.prompt(Conversation(turns[:3]))) == (row, prompt)
     stop = tokenizer.token_id("<|im_end|>")
     assert [label for label in labels if label != X] == [
         *tokenizer.encode("你好!"),

@@ -32,6 +32,13 @@ def test_mindformers_labels_are_shifted_once(tmp_path):
     assert batch.segment_ids.tolist() == [[1] * 11 + [0]]
 
 
+def test_target_ids_are_labels_and_other_columns_are_named(tmp_path):
+    record = {"input_ids": BAICHUAN["input_ids"], "target_ids": BAICHUAN["labels"], "quality": 3}
+    config = configure(tmp_path, write(tmp_path / "a.mindrecord", [record]), seq_length=12)
+    assert whole_batch(config).labels.tolist() == [[X, X, X, 20, 21, 2, X, X, 22, 2, X, X]]
+    assert prepare(config).warnings[0].endswith("not used: `quality`")
+
+
 @pytest.mark.parametrize("with_labels", [False, True])
 @pytest.mark.parametrize(("pad", "pad_id"), [("<unk>", 0), ("</s>", 2)])
 def test_padding_is_never_a_target_and_a_real_unknown_is(tmp_path, pad, pad_id, with_labels):

@@ -14,9 +14,11 @@ import pytest
 
 from mindllm import data
 from mindllm.data.formats import mindrecord
-from mindllm.data.preparation.encoding import Encoder, chunks
+from mindllm.data.preparation.encoding import Encoder
 from mindllm.data.preparation.packing import pack
+from mindllm.data.preparation.reading import chunks
 from mindllm.data.sources import locate
+from mindllm.data.types import Report
 from tests.checkpoint.toys import REFERENCES
 from tests.data.kit import X, configure, prepare, write_lines, write_megatron
 from tests.data.test_chid import ANSWERS, RECORD, Characters
@@ -35,8 +37,8 @@ def encode(config):
     """All of `prepare` but the writing of MindRecord files, which would take most of the time."""
     data.check_data(config)
     encoder, source = Encoder(Characters(), config.data, 2**21), locate(config.data.train[0], config.data)
-    for chunk in chunks([source], "all", config.data, lambda size: None):
-        for row in pack(encoder(chunk)[0], config.data):
+    for chunk in chunks([source], config.data, Report()):
+        for row in pack(encoder.samples(chunk, "all", Report()), config.data):
             data.collate([row], config.data, pad_id=0, divisor=row.counts()[0])
 
 
@@ -176,7 +178,7 @@ def test_manifest_of_checked_files(tmp_path, cases):
 
 def write_small_mindrecord(folder, version_1):
     """The reference's header and index, with its pages moved up, as MindSpore leaves 48 MB of holes between them."""
-    source = mindrecord.shard_path(version_1, 0)
+    source = version_1 / "rows_00000.mindrecord"
     with source.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     shutil.copy(f"{source}.db", folder)

@@ -115,7 +115,7 @@ def test_a_megatron_offset_that_is_out_of_place(tmp_path, sequence, record):
         ({"shard_rows": 0}, "shard_rows is 0"),
         ({"files": []}, "record 1 does not fit its manifest"),
         ({"largest_id": 7}, "record 1 does not fit its manifest"),
-        ({"report": {"rows": 10**15}}, "does not hold the rows that its manifest describes"),
+        ({"report": {"rows": 10**15}}, "does not add up"),
         ({"report": {"targets": 3}}, "counts.npy is missing, or does not fit"),
         ({"report": {"cuts": {"x": 1}}}, "does not add up"),
     ],
@@ -149,7 +149,7 @@ def test_a_damaged_shard_never_reaches_mindspores_reader(tmp_path, monkeypatch):
 
 
 def test_a_mindrecord_index_that_never_ends(version_1):
-    path = mindrecord.shard_path(version_1, 0)
+    path = version_1 / "rows_00000.mindrecord"
     with closing(sqlite3.connect(f"{path}.db")) as database:
         database.executescript(
             "DROP TABLE INDEXES;"

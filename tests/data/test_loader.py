@@ -6,7 +6,6 @@ import pytest
 from mindllm import data
 from mindllm.data import loader
 from mindllm.data.formats import mindrecord
-from mindllm.errors import UserError
 from tests.data.kit import Numbers, X, configure, prepare, write_documents, write_megatron
 
 
@@ -39,10 +38,11 @@ def test_epochs_run_on_and_a_resume_sees_the_same_rows(corpus, monkeypatch):
 
 
 def test_unshuffled_rows_keep_their_order_across_files(tmp_path, corpus, monkeypatch):
-    monkeypatch.setattr(mindrecord, "SHARD_ROWS", 4)
+    monkeypatch.setattr(mindrecord, "_WRITE_BYTES", 400)
+    monkeypatch.setattr(mindrecord, "FILE_PAGES", 0)
     config = configure(tmp_path, corpus, global_batch=4, seq_length=8, packing=False, shuffle=False)
     assert first_ids(steps(config, 3)) == [*range(100, 110), 100, 101]
-    assert len(list(tmp_path.rglob("*.mindrecord"))) == 3
+    assert len(list(tmp_path.rglob("*.mindrecord"))) == 2
 
 
 @pytest.mark.parametrize("average", ["token", "sample"])
@@ -96,5 +96,5 @@ def test_a_blend_mixes_kinds_of_source_by_weight(tmp_path, corpus):
         assert (row["samples"][0]["file"], row["samples"][0]["record"]) == (file, row["input_ids"][0] - first + 1)
 
     sources[1]["weight"] = 1e-5
-    with pytest.raises(UserError, match=r"at least 0\.0001"):
-        prepare(configure(tmp_path, sources, seq_length=8))
+    with pytest.raises(ValueError, match=r"at least 0\.0001"):
+        configure(tmp_path, sources)

@@ -20,7 +20,7 @@ def test_packing_loses_repeats_and_leaks_no_token(lengths, seq_length, packed, w
     # Each id names its document and its place in it.
     documents = [1000 * (number + 1) + np.arange(length) for number, length in enumerate(lengths)]
     settings = DataConfig(seq_length=seq_length, packing=packed)
-    samples = [piece for ids in documents for piece in packing.pieces(ids, END, Origin(0, 1), seq_length)]
+    samples = [piece for ids in documents for piece in packing.pieces(ids, None, END, Origin(0, 1), seq_length)]
     with mock.patch.object(packing, "WINDOW_ROWS", window):
         batch = data.collate(list(packing.pack(samples, settings)), settings, pad_id=END, divisor=1)
 

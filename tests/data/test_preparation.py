@@ -7,12 +7,16 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 from pydantic import ValidationError
 
 from mindllm import data
 from mindllm.data.formats import mindrecord
-from mindllm.data.preparation import builder, encoding
+from mindllm.data.formats.fields import UNUSED
+from mindllm.data.preparation import builder, encoding, reading, stored, workers
+from mindllm.data.types import Origin, PackedSequence, Report
 from mindllm.errors import RunError, UserError
 from mindllm.tokenizers import train_tokenizer
 from tests.data.kit import Numbers, X, configure, prepare, write_documents, write_lines
@@ -54,7 +58,7 @@ def test_files_folders_and_globs_are_read_in_natural_order(tmp_path):
 def test_an_empty_file_among_others_is_reported(tmp_path, corpus, caplog):
     (tmp_path / "empty.jsonl").touch()
     assert prepare(configure(tmp_path, tmp_path / "*.jsonl")).report.tokens == 30
-    assert "empty.jsonl holds no records" in caplog.text
+    assert "these files hold no records: empty.jsonl" in caplog.text
 
 
 def test_a_missing_source_is_a_note_to_check_and_an_error_to_prepare(tmp_path):
@@ -69,7 +73,7 @@ def test_rows_are_reused_until_their_files_change(tmp_path, corpus, monkeypatch)
     first = prepare(config)
     assert first.as_json().items() >= {"rows": 5, "tokens": 30, "targets": 20, "dropped": 0, "fill": 1}.items()
     with monkeypatch.context() as patch:
-        patch.delattr(builder, "chunks")
+        patch.delattr(builder, "ShardWriter")
         patch.delattr(mindrecord.Reader, "__getitem__")
         assert prepare(config).as_json() == first.as_json()
     os.utime(corpus, (0, 0))
@@ -104,16 +108,18 @@ def test_a_prepared_folder_works_without_its_raw_files(tmp_path, corpus, caplog)
         prepare(config)
 
 
-def test_version_1_of_the_format_still_reads(tmp_path):
-    shutil.unpack_archive(REFERENCES / "prepared_v1.tar.xz", tmp_path / "v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_of_the_format_still_reads(tmp_path, version):
+    shutil.unpack_archive(REFERENCES / f"prepared_v{version}.tar.xz", tmp_path / "v1")
     config = configure(tmp_path, tmp_path / "v1", seq_length=12)
     (row,) = prepare(config).train
     assert row.tokens.tolist() == [5, 6, 2, 195, 10, 196, 20, 2]
     assert row.labels.tolist() == [6, 2, X, X, X, 20, 2, X]
     assert [origin.record for origin in row.origins] == [1, 2]
+    assert sorted(prepare(config).train.target_ids()) == [2, 6, 20]
     manifest = tmp_path / "v1" / "prepared.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         prepare(config)
 
 
@@ -140,8 +146,8 @@ def test_skipping_bad_records_is_opt_in_and_counted(tmp_path):
 
 
 def test_a_full_disk_leaves_the_earlier_rows(tmp_path, corpus, monkeypatch):
-    def fail(folder, *_):
-        (folder / "half").touch()
+    def fail(stem, *_):
+        stem.touch()
         raise OSError(28, "No space left on device")
 
     config = configure(tmp_path, corpus)
@@ -157,16 +163,81 @@ def test_a_full_disk_leaves_the_earlier_rows(tmp_path, corpus, monkeypatch):
 
 def test_workers_give_the_same_rows_and_errors_as_one_process(tmp_path, prose, monkeypatch):
     tokenizer = train_tokenizer([topics["class"]], 400)
+    monkeypatch.setattr(reading, "CHUNK_BYTES", prose.stat().st_size // 3)
+    monkeypatch.setattr(workers, "_BYTES_A_POSITION", 1)
+    monkeypatch.setattr("loky.cpu_count", lambda: 1)
     alone = prepare(configure(tmp_path / "alone", prose, seq_length=64), tokenizer).train
+    assert len(list(tmp_path.rglob("*.mindrecord"))) >= 3
     monkeypatch.setattr("loky.cpu_count", lambda: 2)
-    monkeypatch.setattr(encoding, "WORKER_BYTES", 1)
-    monkeypatch.setattr(encoding, "CHUNK_RECORDS", 7)
-    monkeypatch.setattr(encoding.Encoder, "__call__", None)  # Only a fresh process can still encode.
+    monkeypatch.setattr(encoding.Encoder, "samples", None)  # Only a fresh process can still encode.
     config = configure(tmp_path, prose, seq_length=64)
     assert prepare(config, tokenizer).train.fingerprint == alone.fingerprint
-    prose.write_text('{"text": "a"}\n{"text": []}\n' + prose.read_text())
-    with pytest.raises(UserError, match="line 2: `text` must be text"):
+    lines = len(prose.read_text().splitlines())
+    prose.write_text(prose.read_text() + '{"text": []}\n')
+    with pytest.raises(UserError, match=f"line {lines + 1}: `text` must be text"):
         prepare(config, tokenizer)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "many"])
+def test_a_large_source_is_divided_with_no_record_lost_or_in_both_parts(tmp_path, monkeypatch, name):
+    records = [{"text": str(id_), "id": 1} for id_ in range(100, 900)]
+    lines = write_lines(tmp_path / "a.jsonl", records).read_bytes()
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet", row_group_size=300)
+    (tmp_path / "many").mkdir()
+    for first in range(0, 800, 40):
+        write_lines(tmp_path / "many" / f"{first}.jsonl", records[first : first + 40])
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 1000 if name.endswith(("gz", "parquet")) else 6000)
+    monkeypatch.setattr("loky.cpu_count", lambda: 1)
+
+    def parts(seq_length):
+        prepared = prepare(configure(tmp_path, tmp_path / name, seq_length=seq_length, held_out=0.1))
+        assert prepared.warnings == [f"{tmp_path / name}: {UNUSED}: `id` (800x)"]
+        return [
+            sorted(set(rows.target_ids().tolist() + [id_ for row in rows for id_ in row.tokens]) - {2})
+            for rows in (prepared.train, *prepared.eval.values())
+        ]
+
+    train, held_out = parts(4)
+    assert sorted(train + held_out) == list(range(100, 900))
+    assert 78 <= len(held_out) <= 82
+    assert parts(64) == [train, held_out]
+
+
+def test_a_small_source_makes_small_files(tmp_path, corpus):
+    prepare(configure(tmp_path, corpus))
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.mindrecord")) < 1 << 20
+
+
+def test_the_fullest_rows_fit_their_pages_and_the_pages_their_header(tmp_path):
+    rows = [
+        PackedSequence(
+            ids := np.full(1024, 2**30 + row, np.int32),
+            ids - 1,
+            ids * 0 + 1,
+            [Origin(2**40, 2**40, 2**40, 2**40, 2**40)] * 1024,
+        )
+        for row in range(600)
+    ]
+    counter = stored.RowCounter(Report(), 1024)
+    counter._mark = lambda *_: None
+    counter.write(tmp_path, 0, rows, 0)
+    assert [mindrecord.read_header(tmp_path / name).rows for name in counter._shards] == list(counter._shards.values())
+    assert len(counter._shards) > 1 and sum(counter._shards.values()) == 600
+
+
+def test_a_run_of_the_first_release_resumes_on_the_rows_that_it_began_with(tmp_path, cli, read_metrics):
+    shutil.unpack_archive(REFERENCES / "old_run.tar.xz", tmp_path)
+    expected = [json.loads(line) for line in (tmp_path / "expected.jsonl").read_text().splitlines()]
+    assert "Resuming from output/checkpoints/step_000002" in cli("train", "--config", "run.yaml", cwd=tmp_path).stderr
+    for key in ("loss", "tokens"):
+        assert [line[key] for line in read_metrics(tmp_path / "output")] == pytest.approx(
+            [line[key] for line in expected], rel=1e-6
+        )
+    shown = cli("show", "--config", "run.yaml", "--json", cwd=tmp_path).json
+    assert shown["rows"][0]["input_ids"][0] != 1, "The checkpoints that it has saved since have forgotten its rows."
+    new_run = cli("show", "--config", "run.yaml", "output_dir=new", "data.train=texts.jsonl", "--json", cwd=tmp_path)
+    assert new_run.json["rows"][0]["input_ids"][0] == 1
 
 
 RANK = """
@@ -204,8 +275,10 @@ def test_a_trained_tokenizer_is_kept_and_never_replaces_that_of_the_weights(tmp_
     first.save(weights)
     elsewhere = configure(tmp_path / "other", prose, tokenizer={"train_vocab": 400})
     assert data.open_tokenizer(elsewhere, "cpm", weights).fingerprint == first.fingerprint
-    with pytest.raises(UserError, match="only fit their own tokenizer"):
-        data.open_tokenizer(configure(tmp_path, prose, tokenizer={"train_vocab": 300}), "cpm", weights)
+    assert (
+        data.open_tokenizer(configure(tmp_path, prose, tokenizer={"train_vocab": 300}), "cpm", weights).vocab_size
+        == 400
+    )
     with pytest.raises(UserError, match=r"Set tokenizer\.path"):
         data.open_tokenizer(configure(tmp_path, prose), "cpm", None)
 

@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 
 from mindllm import data
 from mindllm.data.formats import decoding, records
-from mindllm.data.formats.schemas import Turn, interpret
+from mindllm.data.formats.conversations import Conversation, Turn
+from mindllm.data.formats.schemas import interpret
 from mindllm.errors import UserError
 from tests.data.kit import configure
 
 PAIRS = [{"instruction": '问 "a", b', "output": "答\n二\u2028行"}, {"instruction": "q", "output": "r"}]
-EXPECTED = [[Turn("user", pair["instruction"]), Turn("assistant", pair["output"])] for pair in PAIRS]
+EXPECTED = [
+    Conversation([Turn("user", pair["instruction"]), Turn("assistant", pair["output"])], [], []) for pair in PAIRS
+]
 LINES = "".join(json.dumps(pair, ensure_ascii=False) + "\n" for pair in PAIRS)
 ARRAY = json.dumps(PAIRS, ensure_ascii=False, indent=2)
 
@@ -121,15 +124,15 @@ def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path_factory, items
     ],
 )
 def test_one_exchange_in_every_spelling(record):
-    assert interpret(record, "auto") == [Turn("user", "a\nb"), Turn("assistant", "c")]
+    assert interpret(record, "auto").turns == [Turn("user", "a\nb"), Turn("assistant", "c")]
 
 
 def test_system_and_history_come_first():
     record = {"instruction": "c", "output": 4, "system": "s", "history": [["a", "b"]]}
     roles = ["system", "user", "assistant", "user", "assistant"]
-    assert interpret(record, "auto") == list(map(Turn, roles, "sabc4"))
+    assert interpret(record, "auto").turns == list(map(Turn, roles, "sabc4"))
     record = {"system": "s", "messages": [{"role": "assistant", "content": "b", "weight": 0}]}
-    assert interpret(record, "auto") == [Turn("system", "s"), Turn("assistant", "b", trained=False)]
+    assert interpret(record, "auto").turns == [Turn("system", "s"), Turn("assistant", "b", trained=False)]
 
 
 GOOD = b'{"text": "a"}\n'
@@ -143,7 +146,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.jsonl", GOOD + b'"b"', "line 2: expected an object"),
         ("a.jsonl", b'{"text": ["a"]}', "line 1: `text` must be text, not a list"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.jsonl", b'{"messages": [{"role": "tool", "content": "a"}]}', "line 1: unknown role 'tool'"),
+        ("a.jsonl", b'{"messages": [{"role": "cat", "content": "a"}]}', "line 1: unknown role 'cat'"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"image_url": "a"}]}]}', "line 1: .*not text"),
         ("a.jsonl", b'{"prompt": "a", "response": "b", "history": ["c"]}', "line 1: `history` must be"),
         ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 64 + b"]" * 64 + b"}", "line 1: .*limit of 64 levels"),
@@ -156,11 +159,13 @@ GOOD = b'{"text": "a"}\n'
         ("a.json", b"[" + GOOD, "ends after record 1"),
         ("a.json", b'[{"text": "' + b"a" * 5000 + b'"}]', "record 1 is longer than the limit of 4,096"),
         ("a.txt", b"a\n" + b"a" * 5000, "line 2 is longer than the limit of 4,096"),
-        ("a.csv", b'text\n"a\nb"\nc,d\n', "line 4: 2 cells under a header of 1"),
+        ("a.csv", b'text,id\n"a\nb",1\nc,d,e\n', "line 4: 3 cells under a header of 2"),
         ("a.csv", b'text\n"a\nb\n', "line 2: .*quote"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
-        ("a.jsonl.gz", gzip.compress(GOOD)[:-6], "incomplete gzip"),
-        ("a.xlsx", b"PK", "does not say what it holds"),
+        ("a.jsonl.gz", gzip.compress(GOOD)[:-6], "incomplete compressed file"),
+        ("a.xlsx", b"PK", "not a sound Excel workbook"),
+        ("a.xls", b"PK", "Save it as .xlsx"),
+        ("a.doc", b"PK", "does not say what it holds"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

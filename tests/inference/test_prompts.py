@@ -9,11 +9,13 @@ import pytest
 from mindllm import data
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
+from mindllm.data.chat import chat_format
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
+from mindllm.formats.companions import Prompting
 from mindllm.inference.generation import Generator
 from mindllm.inference.overlap import References
-from mindllm.inference.prompts import Prompter, check_generation_layout
+from mindllm.inference.prompts import Prompter, check_generation_layout, opened
 from mindllm.tokenizers import Tokenizer
 
 END = 256
@@ -50,15 +52,19 @@ class Scripted(Generator):
 
 def setup(chat=False, **blocks):
     config = Config(**{"generation": {"max_new_tokens": 16}} | blocks)
-    return config, Prompter(config, ARCH, Bytes(), chat=chat)
+    return config, Prompter(
+        config,
+        ARCH,
+        Prompting(Bytes(), chat_format(config.data, Bytes()) if chat else None, config.generation.stop_ids),
+    )
 
 
 def test_a_plain_prompt_starts_as_its_tokenizer_says():
     tokenizer = Bytes()
-    prompter = Prompter(Config(), ARCH, tokenizer, chat=False)
+    prompter = Prompter(Config(), ARCH, Prompting(tokenizer))
     tokenizer.settings["bos_token"] = "</s>"
     assert prompter.encode("ab", "Prompt 1") == [97, 98]
-    assert Prompter(Config(generation={"add_start": True}), ARCH, tokenizer, chat=False).encode("a", "") == [END, 97]
+    assert Prompter(Config(generation={"add_start": True}), ARCH, Prompting(tokenizer)).encode("a", "") == [END, 97]
     tokenizer.settings["add_bos_token"] = True
     assert prompter.encode("ab", "Prompt 1") == [END, 97, 98]
     with pytest.raises(UserError, match="is empty"):
@@ -83,7 +89,7 @@ def test_streamed_pieces_are_whole_characters_and_add_up_to_the_reply():
 def test_a_conversation_remembers_what_fits(caplog):
     config, prompter = setup(chat=True)
     model = Scripted(config)
-    replies = list(prompter.converse(model, ["one", " ", "two", "x" * 80, "three"], None))
+    replies = list(prompter.converse(model, opened(None, ()), ["one", " ", "two", "x" * 80, "three"], None))
     turn = "User:\n{}\nAssistant:\n".format
     assert model.prompts == [turn("one"), turn("one") + "你好!" + turn("two"), turn("two") + "你好!" + turn("three")]
     assert len(replies) == 3 and "98 tokens, and there is room for 80" in caplog.text
@@ -144,3 +150,18 @@ def test_each_last_reply_is_generated_once_from_what_precedes_it(tmp_path):
 def test_references_that_cannot_be_generated_are_refused(tmp_path, record, message):
     with pytest.raises(UserError, match=message):
         references_of(tmp_path, [record])
+
+
+def test_a_system_prompt_and_messages_as_openai_has_them():
+    config, prompter = setup(chat=True)
+    model, history = Scripted(config), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    model.context = 200
+    replies = list(prompter.converse(model, opened("S", ()), [*history, "c", {"role": "user", "content": "d"}], None))
+    first = "System:\nS\nUser:\na\nAssistant:\nbUser:\nc\nAssistant:\n"
+    assert (len(replies), model.prompts) == (2, [first, f"{first}你好!User:\nd\nAssistant:\n"])
+    model.context = 16 + len("System:\nS\nUser:\nc\nAssistant:\n")
+    list(prompter.converse(model, opened("S", ()), [*history, "c"], None))
+    assert model.prompts[-1] == "System:\nS\nUser:\nc\nAssistant:\n", "The system prompt is never forgotten."
+    for messages, cause in ((history, "nothing to reply to"), ([{"role": "cat", "content": "a"}], "unknown role")):
+        with pytest.raises(UserError, match=cause):
+            prompter.encode(messages, "Prompt 1")

@@ -2,12 +2,15 @@
 
 import json
 import math
+import shutil
+import subprocess
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
 import mindllm
+from tests.data.kit import write_lines
 from tests.inference.toys import run_transformers
 from tests.virtual.kit import MINDLLM
 
@@ -85,3 +88,49 @@ def test_twenty_steps_of_full_fine_tuning(cli, recipe, transformers, read_metric
     theirs = transformers("tuning", batches=batches, **options)
     print(f"largest difference {np.abs(np.subtract(ours, theirs)).max():.1e}")
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)
+
+
+CALLING = """
+import importlib.util, json, pathlib, sys, transformers
+if len(sys.argv) == 1:
+    templates = pathlib.Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    sys.exit(print((templates / "qwen2_5.jinja").read_text(), end=""))
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+prompt = tokenizer.apply_chat_template(**json.load(sys.stdin), add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=80)[0, prompt["input_ids"].shape[1] :]), end="")
+"""
+
+
+@pytest.mark.prove
+def test_tuned_on_tool_calls_it_calls_a_tool_in_transformers_and_stops(cli, recipe, torch_python):
+    from huggingface_hub import snapshot_download
+
+    folder, schema = recipe.parent, {"type": "object", "properties": {"city": {"type": "string"}}}
+    shutil.copytree(
+        snapshot_download(MODEL, allow_patterns=["tokenizer*"]),
+        folder / "tokenizer",
+        ignore=shutil.ignore_patterns("*.safetensors"),
+    )
+    (folder / "tokenizer/chat_template.jinja").write_bytes(subprocess.check_output([torch_python, "-c", CALLING]))
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": schema}}]
+
+    def messages(city):
+        call = {"type": "function", "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+        return [
+            {"role": "user", "content": f"Will it rain in {city}?"},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "tool", "content": "dry"},
+            {"role": "assistant", "content": f"No, {city} stays dry."},
+        ]
+
+    cities = ["Paris", "Cairo", "Lima", "Oslo", "Xi'an", "New York", "Delhi", "Rome", "Perth", "Seoul"]
+    write_lines(folder / "calls.jsonl", [{"messages": messages(city), "tools": tools} for city in cities])
+    job = ["--config", recipe, f"tokenizer.path={folder}/tokenizer", f"data.train={folder}/calls.jsonl"]
+    tuning = ["data.seq_length=288", "train.steps=12", "train.global_batch=1", "optimizer.lr=1e-4"]
+    assert "warning" not in cli("train", *job, *tuning).stderr
+    cli("export", *job, "--to", "hf", "--out", folder / "export")
+    request = json.dumps({"conversation": messages("Lisbon")[:1], "tools": tools})
+    reply = subprocess.check_output([torch_python, "-c", CALLING, folder / "export"], input=request, text=True)
+    print(reply)
+    assert reply == '<tool_call>\n{"name": "weather", "arguments": {"city": "Lisbon"}}\n</tool_call><|im_end|>'

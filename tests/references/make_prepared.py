@@ -1,4 +1,4 @@
-"""Writes prepared_v1.tar.xz. Run it from the checkout, and only for a new version of the format."""
+"""Writes prepared_vN.tar.xz. Run it from the checkout, and only for a new version of the format."""
 
 import os
 import shutil

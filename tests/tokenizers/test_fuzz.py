@@ -8,8 +8,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from mindllm.config.data import DataConfig
 from mindllm.data.chat import chat_format
-from mindllm.data.formats.records import BadRecord
-from mindllm.data.formats.schemas import Turn
+from mindllm.data.formats.conversations import Conversation, Turn
+from mindllm.data.formats.fields import BadRecord
 from mindllm.tokenizers import load_tokenizer, train_tokenizer
 from tests.data.test_chat import CHATML
 from tests.fuzzing import budgets, fuzz, mutants, mutate_json
@@ -38,7 +38,7 @@ def use(folder):
     tokenizer = load_tokenizer(folder)
     chat, ids = chat_format(DataConfig(), tokenizer), []
     with suppress(BadRecord):  # whose place the caller adds
-        ids, _ = chat.encode([Turn("user", TEXT), Turn("assistant", TEXT)])
+        [(ids, _)] = chat.encode(Conversation([Turn("user", TEXT), Turn("assistant", TEXT)]))
     ids += [tokenizer.pad_id, tokenizer.start_id if tokenizer.adds_start else 0, *tokenizer.encode_many([TEXT])[0]]
     assert all(0 <= id_ < tokenizer.vocab_size < 2**31 for id_ in ids)
     tokenizer.decode(ids)

@@ -6,8 +6,8 @@ import pytest
 
 from mindllm.config.data import DataConfig
 from mindllm.data.chat import chat_format, template_process
-from mindllm.data.formats.records import BadRecord
-from mindllm.data.formats.schemas import Turn
+from mindllm.data.formats.conversations import Conversation, Turn
+from mindllm.data.formats.fields import BadRecord
 from mindllm.tokenizers import load_tokenizer
 from tests.checkpoint.test_hostile import edit, refused
 from tests.data.test_chat import CHATML
@@ -73,11 +73,11 @@ def test_a_link_takes_no_other_file_into_a_checkpoint(tmp_path):
 )
 def test_a_template_is_stopped_whichever_conversation_sets_it_off(tmp_path, monkeypatch, statement, message):
     chat = chat_with(tmp_path, "{% if messages | length > 2 %}" + statement + "{% endif %}" + CHATML)
-    expected = chat.encode(TURNS)
+    expected = chat.encode(Conversation(TURNS))
     with monkeypatch.context() as patch:
         patch.setattr(template_process, "MAX_SECONDS", 0.2)
-        refused(lambda: chat.encode(TURNS * 2), f"chat template .*{message}.*chat_format: plain")
-    assert chat.encode(TURNS) == expected
+        refused(lambda: chat.encode(Conversation(TURNS * 2)), f"chat template .*{message}.*chat_format: plain")
+    assert chat.encode(Conversation(TURNS)) == expected
 
 
 @pytest.mark.parametrize("template", ["{{ [].pop }}{{ ''.index('z') }}", "{{ " + "(" * 500, "{% include 'a' %}"])
@@ -87,4 +87,4 @@ def test_any_error_of_a_template_is_a_refusal(tmp_path, template):
 
 def test_a_conversation_of_too_many_turns_is_a_bad_record(tmp_path):
     with pytest.raises(BadRecord, match="limit of 1,000"):
-        chat_with(tmp_path, CHATML).encode(TURNS * 10_000)
+        chat_with(tmp_path, CHATML).encode(Conversation(TURNS * 10_000))

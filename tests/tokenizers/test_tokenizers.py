@@ -12,7 +12,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from mindllm.config.data import DataConfig
 from mindllm.data.chat import chat_format
-from mindllm.data.formats.schemas import Turn
+from mindllm.data.formats.conversations import Conversation, Turn
 from mindllm.errors import UserError
 from mindllm.tokenizers import has_tokenizer, load_tokenizer, train_tokenizer, training
 
@@ -95,7 +95,11 @@ def test_baichuans_markers_cannot_be_spelled_and_choose_its_chat_format(tmp_path
     assert 195 in SentencePieceProcessor(str(path)).encode("a<reserved_192>")
     tokenizer = load_tokenizer(path, "baichuan2")
     assert 195 not in tokenizer.encode("a<reserved_192>")
-    assert chat_format(DataConfig(), tokenizer).prompt([Turn("user", "a")]) == [195, *tokenizer.encode("a"), 196]
+    assert chat_format(DataConfig(), tokenizer).prompt(Conversation([Turn("user", "a")])) == [
+        195,
+        *tokenizer.encode("a"),
+        196,
+    ]
 
 
 def test_cpms_scheme_segments_words_and_keeps_white_space(tmp_path):
@@ -164,3 +168,12 @@ def test_saved_tokenizers_give_the_same_ids_in_transformers(tmp_path, trained, t
     )
     theirs = subprocess.check_output([torch_python, "-c", script], input=json.dumps(texts), text=True, cwd=tmp_path)
     assert json.loads(theirs) == [list(map(tokenizer.encode, texts)) for tokenizer in (gpt2, trained)]
+
+
+def test_a_word_that_was_added_to_sentencepiece_is_ordinary_text():
+    base = train_tokenizer(["the cat sat"] * 3, 300)
+    added = {"300": {"content": "量子", "special": False}, "301": {"content": "<tag>", "special": True}}
+    tokenizer = type(base)(base.files | {"tokenizer_config.json": json.dumps({"added_tokens_decoder": added}).encode()})
+    ids = tokenizer.encode("the量子 cat<tag>")
+    assert (ids.count(300), ids.count(301), tokenizer.decode(ids)) == (1, 0, "the量子 cat<tag>")
+    assert tokenizer.encode_many(["the量子 cat<tag>"])[0].tolist() == ids

@@ -22,6 +22,8 @@ CASES = {
     "gpt_moe-ep-bf16": f"{EXPERTS} train.precision=bf16",
     "llama-lora": "model.family=llama lora.rank=4 lora.dropout=0.1 parallel.dp=2 train.micro_batch=4 "
     "parallel.fp32_reduce=true train.precision=bf16",
+    "llama-lora-tables": "model.family=llama lora.targets=all lora.modules_to_save=[embedding,head] parallel.mp=2",
+    "gpt2-lora-tied": "model.family=gpt2 lora.modules_to_save=head model.mtp_depth=1 parallel.pp=2",
     "qwen2-sequence": f"model.family=qwen2 model.kv_heads=2 {SEQUENCE} train.precision=bf16 chip=910C "
     "data.packing=false data.mask=segments",
 }

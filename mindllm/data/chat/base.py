@@ -1,63 +1,46 @@
 """Conversations to tokens. Training rows and prompts are laid out by the same code, so they cannot disagree."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mindllm.data.formats.schemas import Turn
+from mindllm.data.formats.conversations import Conversation
+from mindllm.data.formats.fields import Note, ignore
 from mindllm.data.types import IGNORE
 from mindllm.tokenizers import Tokenizer
 
 
-class Span(NamedTuple):
-    ids: list[int]
-    reply: Turn | None = None  # the turn, if these are the tokens that the model has to produce for it
+class Encoded(NamedTuple):
+    tokens: list[int]
+    labels: list[int]  # not shifted, and one longer, as a Sample's
 
 
 class ChatFormat(ABC):
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    """With `parses_special`, text that spells a special token is that token."""
+
+    template: str  # in Jinja, for other tools
+
+    def __init__(self, tokenizer: Tokenizer, parses_special: bool) -> None:
+        self.tokenizer, self.parses_special = tokenizer, parses_special
         self.stop_ids = frozenset({tokenizer.end_id})
 
     @abstractmethod
-    def spans(self, turns: Sequence[Turn]) -> Iterator[Span]:
-        """The tokens of a conversation that ends in a reply."""
+    def encode(self, conversation: Conversation, note: Note = ignore) -> list[Encoded]:
+        """The samples of a conversation that ends in a reply. Raises BadRecord."""
 
-    def encode(self, turns: Sequence[Turn]) -> tuple[list[int], list[int]]:
-        """Tokens and unshifted labels. Only replies are trained, and each learns to stop."""
-        tokens: list[int] = []
-        labels: list[int] = []
-        unstopped = []
-        for ids, reply in self.spans(turns):
-            trained = reply is not None and reply.trained
-            tokens += ids
-            labels += ids if trained else [IGNORE] * len(ids)
-            if trained and not self.stop_ids.intersection(ids[-1:]):
-                unstopped.append(len(tokens))
-        if len(tokens) in unstopped:
-            tokens.append(self.tokenizer.end_id)
-            labels.append(IGNORE)
-        for after in unstopped:  # Whatever follows such a reply in the row, the model learns to end it.
-            labels[after] = self.tokenizer.end_id
-        return tokens, labels
-
-    def prompt(self, turns: Sequence[Turn]) -> list[int]:
+    @abstractmethod
+    def prompt(self, conversation: Conversation) -> list[int]:
         """The tokens that precede the next reply in a training row."""
-        spans = list(self.spans([*turns, Turn("assistant", "0")]))
-        last_reply = max(i for i, span in enumerate(spans) if span.reply)
-        return [id_ for span in spans[:last_reply] for id_ in span.ids]
 
+    def _labelled(self, tokens: list[int], replies: Iterable[tuple[int, int, bool]]) -> Encoded:
+        """Each reply is a start, an end, and whether its last token stops it. If not, it learns the end token."""
+        labels = [IGNORE] * (len(tokens) + 1)
+        for start, end, is_closed in replies:
+            labels[start:end] = tokens[start:end]
+            if not is_closed:
+                labels[end] = self.tokenizer.end_id
+        labels[0] = IGNORE
+        return Encoded(tokens, labels)
 
-class MarkedChat(ChatFormat):
-    """Each turn is its role's marker, then its text."""
-
-    def __init__(self, tokenizer: Tokenizer, markers: dict[str, list[int]], gap: list[int], closes: bool) -> None:
-        super().__init__(tokenizer)
-        self.markers, self.gap = markers, gap
-        self.closing = [tokenizer.end_id] if closes else []
-
-    def spans(self, turns: Sequence[Turn]) -> Iterator[Span]:
-        for turn in turns:
-            yield Span(self.markers.get(turn.role, []))
-            ids = self.tokenizer.encode(turn.text)
-            yield Span(ids + self.closing, turn) if turn.role == "assistant" else Span(ids + self.gap)
+    def _start(self) -> Sequence[int]:
+        return [] if self.tokenizer.opening_id is None else [self.tokenizer.opening_id]

@@ -1,84 +1,110 @@
-"""A model's own Jinja chat template."""
+"""Samples from a Jinja chat template. Each is encoded whole, as in transformers, and its replies are then found."""
 
+import bisect
+import functools
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from mindllm.data.chat import template_process
-from mindllm.data.chat.base import ChatFormat, Span
-from mindllm.data.formats.records import BadRecord
-from mindllm.data.formats.schemas import Turn
-from mindllm.errors import UserError, brief
+from mindllm.data.chat.base import ChatFormat, Encoded
+from mindllm.data.chat.rendering import Renderer, Reply, strings, with_texts
+from mindllm.data.formats.conversations import Conversation
+from mindllm.data.formats.fields import BadRecord, Note, ignore
 from mindllm.tokenizers import Tokenizer
+from mindllm.tokenizers.base import any_of
 
 MAX_TURNS = 1000  # Each reply renders all that comes before it.
-_REMEDY = "Set data.chat_format: plain, or put another chat_template.jinja beside the tokenizer."
-# Put inside the special tokens that a message spells, while it is rendered. No valid text holds a lone surrogate.
-_DISARM = "\ud800"
-_CONTEXT_CHARACTERS = 32
+LEFT_OUT = "the chat template leaves this out of the rows"
+_KINDS = {
+    "system": "a system prompt",
+    "user": "a user's text",
+    "assistant": "a reply's text",
+    "tool": "a tool's result",
+}
+_SHORT = 64  # characters; the openings of replies, which are the same again and again
 
 
 class TemplateChat(ChatFormat):
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
-        if not tokenizer.chat_template:
-            raise UserError(f"The tokenizer has no chat template. {_REMEDY}")
-        self._source = tokenizer.chat_template
-        self._names = {f"{role}_token": tokenizer.spelling(role) or "" for role in ("bos", "eos", "pad", "unk")}
-        self._specials = {**tokenizer.special_ids, self._names["eos_token"]: tokenizer.end_id}
-        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(self._specials, key=len, reverse=True)))})")
-        try:
-            *_, reply, _ = self.spans([Turn("user", "Hello"), Turn("assistant", "Hello")])
-        except BadRecord as error:
-            raise UserError(f"The chat template cannot lay out a prompt and a reply: {error}. {_REMEDY}") from error
-        self.stop_ids |= set(reply.ids[-1:]) & set(self._specials.values())
+    def __init__(self, tokenizer: Tokenizer, parses_special: bool, template: str, for_tools: str | None = None) -> None:
+        super().__init__(tokenizer, parses_special)
+        self.template, self._renderer = template, Renderer(tokenizer, template, for_tools)
+        self.stop_ids |= {tokenizer.special_ids[closing] for closing in self._renderer.closings()}
+        # Any text may give the unknown token. The other special tokens stand in the ids as they do in the text.
+        anchors = {name: id_ for name, id_ in tokenizer.special_ids.items() if "unk" not in name.lower()}
+        self._anchor, self._anchor_ids = any_of(anchors), frozenset(anchors.values())
+        self._encode_short = functools.lru_cache(256)(tokenizer.encode_special)
 
-    def spans(self, turns: Sequence[Turn]) -> Iterator[Span]:
-        if len(turns) > MAX_TURNS:
-            raise BadRecord(f"{len(turns):,} turns are more than a chat template's limit of {MAX_TURNS:,}")
-        messages = [{"role": turn.role, "content": self._special.sub(_disarm, turn.text)} for turn in turns]
-        done = ""
-        for i, turn in enumerate(turns):
-            if turn.role != "assistant":
+    def encode(self, conversation: Conversation, note: Note = ignore) -> list[Encoded]:
+        """One sample, unless the template rewrites a reply once the conversation goes on. Another then starts."""
+        conversation = self._escaped(conversation)
+        samples: list[tuple[str, list[Reply]]] = []
+        written = {}
+        for at in conversation.replies:
+            if at == 0:
+                note("a reply that opens its conversation has no prompt, and is only context", "")
                 continue
-            prompt, whole = self._render(messages[: i + 1])
-            if not (prompt.startswith(done) and whole.startswith(prompt)):
-                raise BadRecord(
-                    "the chat template rewrites earlier text as a conversation grows, so use another format"
-                )
-            yield Span(self._encode(prompt, len(done), len(prompt)))
-            # A reply ends with the first special token after it; line ends after that belong to the next prompt.
-            text_end = len(prompt) + max(whole[len(prompt) :].find(messages[i]["content"].strip()), 0)
-            closing = self._special.search(whole, text_end)
-            done = whole[: closing.end()] if closing else whole[: max(len(prompt), len(whole.rstrip()))]
-            yield Span(self._encode(whole, len(prompt), len(done)), turn)
-        yield Span(self._encode(whole, len(done), len(whole)) if closing else [])
+            text, reply = self._renderer.reply(conversation, at)
+            goes_on = (
+                samples and text.startswith(samples[-1][0][: (end := samples[-1][1][-1].end)]) and end <= reply.start
+            )
+            samples.append((text, [*(samples.pop()[1] if goes_on else ()), reply]))
+            written[at] = text[reply.start : reply.end]
+        for kind in dict.fromkeys(_left_out(conversation, "".join(text for text, _ in samples), written)):
+            note(LEFT_OUT, kind)
+        return [self._encoded(text, replies) for text, replies in samples]
 
-    def _render(self, messages: list[dict[str, str]]) -> list[str]:
-        """The prompt for the last message, and the text with that message."""
-        variables = [
-            {**self._names, "messages": messages[:-1], "add_generation_prompt": True},
-            {**self._names, "messages": messages, "add_generation_prompt": False},
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self.tokenizer.encode_special(self._renderer.prompt(self._escaped(conversation)))
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        if len(conversation.turns) > MAX_TURNS:
+            raise BadRecord(f"{len(conversation.turns):,} turns are more than a chat template's limit of {MAX_TURNS:,}")
+        if self.parses_special or not any(map(self.tokenizer.special_pattern.search, conversation.texts())):
+            return conversation
+        return with_texts(conversation, self.tokenizer.escape)
+
+    def _encoded(self, text: str, replies: list[Reply]) -> Encoded:
+        tokens = self.tokenizer.encode_special(text)
+        offsets = [special.start() for special in self._anchor.finditer(text)]
+        places = [place for place, id_ in enumerate(tokens) if id_ in self._anchor_ids]
+        offsets, places = ([0, *offsets], [0, *places]) if len(offsets) == len(places) else ([0], [0])
+
+        def place_of(offset: int, *, rounds_up: bool) -> int:
+            """Only the text since the last special token is encoded again. A token may lie across the offset."""
+            anchor = max(bisect.bisect_left(offsets, offset) - 1, 0)
+            stretch, place = text[offsets[anchor] : offset], places[anchor]
+            ids = self._encode_short(stretch) if len(stretch) < _SHORT else self.tokenizer.encode_special(stretch)
+            if tokens[place : place + len(ids)] == ids:
+                return place + len(ids)
+            same = next((i for i, id_ in enumerate(tokens[place : place + len(ids)]) if id_ != ids[i]), None)
+            return len(tokens) if same is None else place + same + rounds_up
+
+        spans = [
+            (place_of(start, rounds_up=False), place_of(end, rounds_up=True), closed) for start, end, closed in replies
         ]
-        try:
-            return template_process.render(self._source, variables)
-        except template_process.Declined as error:
-            raise BadRecord(f"the chat template says: {brief(error)}") from error
-        except template_process.Unusable as error:
-            raise UserError(f"The tokenizer's chat template {brief(error)}. {_REMEDY}") from error
-
-    def _encode(self, text: str, start: int, end: int) -> list[int]:
-        ids = []
-        context = self._special.split(text[max(start - _CONTEXT_CHARACTERS, 0) : start])[-1]
-        for i, part in enumerate(self._special.split(text[start:end])):
-            ids += [self._specials[part]] if i % 2 else self._continue("" if i else context, part)
-        return ids
-
-    def _continue(self, context: str, text: str) -> list[int]:
-        """The ids of `text` after `context`, without the space that some tokenizers put before a fresh text."""
-        context, text = (part.encode(errors="ignore").decode() for part in (context, text))  # drops _DISARM
-        before, both = self.tokenizer.encode(context), self.tokenizer.encode(context + text)
-        return both[len(before) :] if both[: len(before)] == before else self.tokenizer.encode(text)
+        return self._labelled(tokens, spans)
 
 
-def _disarm(special: re.Match[str]) -> str:
-    return _DISARM.join(special[0])
+def _left_out(conversation: Conversation, rendered: str, written: dict[int, str]) -> Iterator[str]:
+    """The kinds of text that are missing. That of a trained reply must stand in what is `written` for it."""
+    for at, turn in enumerate(conversation.turns):
+        text = written.get(at, rendered)
+        if not _holds(text, turn.text):
+            is_reasoning = "</think>" in turn.text and _holds(text, turn.text.rpartition("</think>")[2])
+            yield "reasoning" if is_reasoning else _KINDS[turn.role]
+        if not _holds(text, turn.reasoning):
+            yield "reasoning"
+        if not all(_holds(text, part) for call in turn.calls for part in (call.name, *strings(call.arguments))):
+            yield "a tool call"
+        yield from (f"`{name}`" for name, value in turn.extras.items() if not _holds(rendered, value))
+    for function in (tool["function"] for tool in conversation.tools if isinstance(tool["function"], dict)):
+        if not all(_holds(rendered, str(function.get(key) or "")) for key in ("name", "description")):
+            yield "the definition of a tool"
+
+
+def _holds(rendered: str, text: str) -> bool:
+    """White space aside, and as it is or as JSON spells it."""
+    if text.strip() in rendered:
+        return True
+    lines = (line.strip() for line in re.split(r"</?think>|\n", text))
+    return all(line in rendered or json.dumps(line, ensure_ascii=False)[1:-1] in rendered for line in lines)

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ MAX_SECONDS = 5.0  # of processor time, for one request
 MAX_BYTES = 1 << 30
 _OWN_CHARACTERS, _GROWTH = 100_000, 8  # what a template may write, besides and for each character that it is given
 _TODAY = datetime(2025, 1, 1)  # Rows must not depend on the day they were prepared.
+
+_BROKEN = re.compile("[\ud801-\udfff]")  # The first surrogate marks an escaped special token.
 
 _turn = threading.Lock()
 
@@ -33,13 +36,13 @@ class Declined(Exception):
     """The template raised an error for these variables."""
 
 
-def render(source: str, variables: list[dict[str, Any]]) -> list[str]:
-    """The template's text for each set of variables."""
+def render(source: str, variables: dict[str, Any], cuts: Sequence[tuple[int, bool]]) -> list[str]:
+    """The template's text for each cut: so many of the messages, and whether to open a reply."""
     with _turn:
         process, line = _process(os.getpid()), b""
         try:
             with suppress(BrokenPipeError):
-                process.stdin.write(json.dumps([source, variables, MAX_SECONDS]).encode() + b"\n")
+                process.stdin.write(json.dumps([source, variables, cuts, MAX_SECONDS]).encode() + b"\n")
                 process.stdin.flush()
                 line = process.stdout.readline()
         finally:
@@ -76,10 +79,12 @@ def _serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     for line in sys.stdin.buffer:
-        source, variables, seconds = json.loads(line)
+        source, variables, cuts, seconds = json.loads(line)
         if sys.platform != "win32":
             signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal has no handler, and so ends the process.
-        answer = _answer(source, variables, most=_OWN_CHARACTERS + _GROWTH * len(line))
+        messages = variables["messages"]
+        each = [variables | {"messages": messages[:count], "add_generation_prompt": opens} for count, opens in cuts]
+        answer = _answer(source, each, most=_OWN_CHARACTERS + _GROWTH * len(line))
         sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
         sys.stdout.buffer.flush()
 
@@ -97,6 +102,8 @@ def _answer(source: str, variables: list[dict[str, Any]], most: int) -> tuple[st
         return "unusable", f"is broken at line {getattr(error, 'lineno', 1)}: {str(error)[:1000].rstrip('.')}"
     if (longest := max(map(len, texts))) > most:
         return "unusable", f"wrote {longest:,} characters, past its limit of {most:,} for this conversation"
+    if not all(text.isascii() or not _BROKEN.search(text) for text in texts):
+        return "declined", "it would write half of a surrogate pair, which is no character"
     return "text", texts
 
 

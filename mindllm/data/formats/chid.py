@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from mindllm import storage
-from mindllm.data.formats.records import BadRecord
+from mindllm.data.formats.fields import BadRecord
 from mindllm.data.formats.schemas import Cloze
+from mindllm.data.sources import stem
 from mindllm.data.types import IGNORE, Origin, Sample
 from mindllm.errors import UserError
 from mindllm.tokenizers import Tokenizer
@@ -50,8 +51,8 @@ def zero_shot_samples(cloze: Cloze, path: Path, tokenizer: Tokenizer, origin: Or
 
 
 def answers_file(path: Path) -> Path | None:
-    stem = Path(path.name.removesuffix(".gz")).stem
-    return next(filter(Path.is_file, (path.with_name(f"{stem}_answer{ending}") for ending in (".json", ".csv"))), None)
+    names = (f"{stem(path)}_answer{ending}" for ending in (".json", ".csv"))
+    return next(filter(Path.is_file, map(path.with_name, names)), None)
 
 
 def _blanks(cloze: Cloze, path: Path) -> Iterator[tuple[str, str, int, int]]:

@@ -1,16 +1,19 @@
-"""From the bytes of a raw file to its text: gzip, encodings, and the limits on both."""
+"""From the bytes of a raw file to its text: compression, encodings, and the limits on both."""
 
+import bz2
 import codecs
 import gzip
 import io
 import itertools
 import json
+import lzma
 import re
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 
 MAX_RECORD_CHARACTERS = 1 << 26
 MAX_GROWTH = 500  # in unpacking, once past `_FREE_BYTES`; text grows about five times
@@ -20,8 +23,74 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` answe
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
+class Record(NamedTuple):
+    unit: str  # what `number` counts: "line", "row" or "record"
+    number: int
+    value: Any  # its fields, or the BadRecord that it is
+
+    def place(self, path: Path) -> str:
+        return f"{path}, {self.unit} {self.number}"
+
+
 def unpacked(path: Path, file: io.BufferedReader) -> Any:
-    return _Gzip(path, file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    """The first bytes tell how a file is compressed, whatever its name."""
+    start = file.peek(16)
+    opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, start)), None)
+    return io.BufferedReader(_Unpacking(path, lambda: opener(file)), BLOCK) if opener else file
+
+
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if len(names) != 1:
+        raise UserError(f"{file.name} is a zip file of {len(names)} files, and not of one. Unpack it.")
+    return archive.open(names[0])
+
+
+def _zstandard(file: IO[bytes]) -> io.BufferedIOBase:
+    from backports import zstd
+
+    return zstd.open(file)
+
+
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\\(\xb5/\xfd": _zstandard,
+    b"PK\x03\x04": _only_member,
+}
+
+
+class _Unpacking(io.RawIOBase):
+    def __init__(self, path: Path, open_stream: Callable[[], IO[bytes]]) -> None:
+        self._path = path
+        self._stream = self._guarded(open_stream)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._guarded(self._stream.seek, offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        check_growth(self._path, self._stream.tell())
+        content = self._guarded(self._stream.read, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _guarded(self, action: Callable[..., Any], *arguments: int) -> Any:
+        try:
+            return action(*arguments)
+        except UserError:
+            raise
+        except Exception as error:  # Each library has errors of its own.
+            raise UserError(
+                f"{self._path} is a damaged or incomplete compressed file ({brief(error)}). Copy it again."
+            ) from error
 
 
 def check_growth(path: Path, unpacked_bytes: int) -> None:
@@ -32,25 +101,15 @@ def check_growth(path: Path, unpacked_bytes: int) -> None:
         )
 
 
-class _Gzip(gzip.GzipFile):
-    def __init__(self, path: Path, file: io.BufferedReader) -> None:
-        super().__init__(fileobj=file)
-        self._path = path
-
-    def read1(self, size: int = -1) -> bytes:
-        check_growth(self._path, self.tell())
-        return super().read1(size)
-
-
 class TextFile:
     """Hands out only text. A byte that is none is refused with its line."""
 
-    def __init__(self, path: Path, binary: Any, other_encoding: str) -> None:
+    def __init__(self, path: Path, binary: Any, encoding: str) -> None:
         self.path = path
-        self.stream = io.TextIOWrapper(binary, _encoding(binary, other_encoding), errors="surrogateescape")
+        self.stream = io.TextIOWrapper(binary, encoding, errors="surrogateescape")
 
-    def lines(self) -> Iterator[str]:
-        for number in itertools.count(1):
+    def lines(self, first: int = 1) -> Iterator[str]:
+        for number in itertools.count(first):
             line = self.stream.readline(MAX_RECORD_CHARACTERS + 1)
             if not line:
                 return
@@ -73,7 +132,7 @@ class TextFile:
     def head(self) -> str:
         head = self.stream.read(BLOCK)
         self.stream.seek(0)
-        return head
+        return head.removeprefix("\ufeff")
 
     def _checked(self, part: str, first_line: int) -> str:
         if not (part.isascii() and "\0" not in part) and (found := _UNDECODED.search(part)):
@@ -89,10 +148,12 @@ class TextFile:
 
     def _too_long(self, place: str) -> UserError:
         limit = f"{MAX_RECORD_CHARACTERS:,} characters a record"
-        return UserError(f"{self.path}, {place} is longer than the limit of {limit}. Split it.")
+        return UserError(
+            f"{self.path}, {place} is longer than the limit of {limit}. Split it, or save it as JSON Lines."
+        )
 
 
-def _encoding(binary: io.BufferedIOBase, other: str) -> str:
+def encoding_of(binary: io.BufferedIOBase, other: str) -> str:
     """What a byte-order mark names, else UTF-8. `other` applies only to files that are not UTF-8, so both can mix."""
     detected = json.detect_encoding(binary.read(4))
     encoding: str = detected if detected in _MARKED else "utf-8"

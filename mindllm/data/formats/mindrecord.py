@@ -16,13 +16,15 @@ from pydantic import Field, NonNegativeInt
 
 from mindllm import storage
 from mindllm.config.data import DataConfig
-from mindllm.data.formats import mindrecord
+from mindllm.data.formats.fields import UNUSED, Note, ignore
 from mindllm.data.types import IGNORE, Origin, PackedSequence, document_row
 from mindllm.errors import UserError, brief, listed
 from mindllm.storage.parsing import Fields, wrap_errors
 
-SHARD_ROWS = 250_000
-_WRITE_VALUES = 1 << 19
+# A file sets aside a whole header and two pages. MindSpore's own sizes would make the smallest one 48 MiB.
+_HEADER_BYTES, _MIN_PAGE_BYTES, _MAX_PAGE_BYTES = 1 << 18, 1 << 15, 1 << 28
+FILE_PAGES = 256  # A quarter of what the header can list, since pages are not filled to the brim.
+_WRITE_BYTES = 1 << 21
 _MAX_HEADER_BYTES = 1 << 27
 _MAX_QUERY_STEPS = 10**7  # An index can hold a view that never ends.
 _CPM = ("input_ids", "labels", "loss_mask", "size")
@@ -118,48 +120,51 @@ class Reader:
         return MindDataset([str(self.path)], self.columns, num_parallel_workers=1, shuffle=False)
 
 
-def shard_path(folder: Path, number: int) -> Path:
-    return folder / f"rows_{number:05}.mindrecord"
-
-
-def write(folder: Path, types: dict[str, str], records: Iterable[dict[str, np.ndarray]]) -> None:
-    """Write records of one-dimensional arrays to files of `SHARD_ROWS` each."""
-    records = iter(records)
-    for number, first in enumerate(records):
+def write(stem: Path, types: dict[str, str], records: Iterable[dict[str, np.ndarray]], page: int) -> dict[str, int]:
+    """Write records of one-dimensional arrays, none larger than `page` bytes. Gives the records in each file."""
+    page = min(max(1 << (page - 1).bit_length(), _MIN_PAGE_BYTES), _MAX_PAGE_BYTES)
+    groups, written = _groups(records, min(page, _WRITE_BYTES)), dict[str, int]()
+    for number, first in enumerate(groups):
         from mindspore.mindrecord import FileWriter
 
-        path = shard_path(folder, number)
-        writer = FileWriter(str(path))
+        path = Path(f"{stem}{f'_{number}' if number else ''}.mindrecord")
+        writer, size = FileWriter(str(path)), 0
+        writer.set_header_size(_HEADER_BYTES)
+        writer.set_page_size(page)
         writer.add_schema({name: {"type": type_, "shape": [-1]} for name, type_ in types.items()})
-        for group in _groups(itertools.chain([first], itertools.islice(records, SHARD_ROWS - 1))):
+        for group, more in itertools.chain([first], groups):
             writer.write_raw_data(group)
+            written[path.name] = written.get(path.name, 0) + len(group)
+            if (size := size + more) >= FILE_PAGES * page:
+                break
         writer.commit()
         for file in (path, Path(f"{path}.db")):  # MindSpore makes them private, whatever the umask.
-            file.chmod(folder.stat().st_mode & 0o666)
+            file.chmod(stem.parent.stat().st_mode & 0o666)
+    return written
 
 
-def _groups(records: Iterable[dict[str, np.ndarray]]) -> Iterator[list[dict[str, np.ndarray]]]:
+def _groups(records: Iterable[dict[str, np.ndarray]], most: int) -> Iterator[tuple[list[dict[str, np.ndarray]], int]]:
     group, size = [], 0
     for record in records:
         group.append(record)
-        size += sum(map(len, record.values()))
-        if size >= _WRITE_VALUES:
-            yield group
+        size += sum(column.nbytes for column in record.values())
+        if size >= most:
+            yield group, size
             group, size = [], 0
     if group:
-        yield group
+        yield group, size
 
 
-def check_header(path: Path, seq_length: int) -> tuple[list[str], int]:
+def check_header(path: Path, seq_length: int, note: Note = ignore) -> tuple[list[str], int]:
     """The columns to read, and the number of records."""
-    header = mindrecord.read_header(path)
+    header = read_header(path)
     if "input_ids" not in header.columns:
         raise UserError(
             f"{path} has the columns {listed(list(header.columns))}, and no input_ids. "
             "If mindllm prepared it, name its folder."
         )
     is_cpm = header.columns.keys() >= set(_CPM)
-    known = (*_CPM, *_CPM_TASK) if is_cpm else ("input_ids", "labels")
+    known = (*_CPM, *_CPM_TASK) if is_cpm else ("input_ids", "labels" if "labels" in header.columns else "target_ids")
     if not is_cpm and (others := header.columns.keys() & {"loss_mask", "actual_seq_len"}):
         raise UserError(
             f"{path} has a column {others.pop()} in neither CPM's nor MindFormers' layout, so it is not read."
@@ -169,6 +174,8 @@ def check_header(path: Path, seq_length: int) -> tuple[list[str], int]:
             raise UserError(f"The column {name} of {path} holds no numbers. Write the file again with token ids.")
     if "input_ids" in header.first_lengths:
         _check_length(path, 1, header.first_lengths["input_ids"], seq_length, is_cpm)
+    for name in sorted(header.columns.keys() - set(known)):
+        note(UNUSED, f"`{brief(name, 60)}`")
     return [name for name in known if name in header.columns], header.rows
 
 
@@ -183,8 +190,8 @@ def _check_length(path: Path, record: int, length: int, seq_length: int, is_cpm:
 
 
 class ForeignRows:
-    def __init__(self, path: Path, records: range, data: DataConfig, end_id: int, pad_id: int) -> None:
-        self.reader = mindrecord.Reader(path, check_header(path, data.seq_length)[0])
+    def __init__(self, reader: Reader, records: range, data: DataConfig, end_id: int, pad_id: int) -> None:
+        self.reader = reader
         self.records, self.data = records, data
         self.end_id = end_id if data.mindrecord.end_id is None else data.mindrecord.end_id
         self.pad_id = pad_id if data.mindrecord.pad_id is None else data.mindrecord.pad_id
@@ -198,6 +205,8 @@ class ForeignRows:
         number, path = self.records[index] + 1, self.reader.path
         values = (column.ravel() for column in self.reader[number - 1])
         record = dict(zip(self.reader.columns, values, strict=True))
+        if "target_ids" in record:  # as MindFormers' Qwen recipes call them
+            record["labels"] = record.pop("target_ids")
         is_cpm, length = "size" in record, len(record["input_ids"])
         _check_length(path, number, length, self.data.seq_length, is_cpm)
         if any(len(record[name]) != length for name in ("labels", "loss_mask") if name in record):

@@ -1,102 +1,195 @@
-"""Streams of records from text, JSON, JSON Lines, CSV and Parquet files."""
+"""Streams of records from raw files, whole or a span at a time. Text and JSON are read here, and tables beside it."""
 
-import csv
-import gzip
 import io
 import itertools
 import json
 import re
-import zlib
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from mindllm.config.data import Format
-from mindllm.data.formats.decoding import MAX_RECORD_CHARACTERS, TextFile, check_growth, unpacked
+from mindllm.config.data import FORMATS, Format
+from mindllm.data.formats import tables
+from mindllm.data.formats.decoding import Record, TextFile, encoding_of, unpacked
+from mindllm.data.formats.fields import UNUSED, BadRecord, Note, ignore, is_filled
+from mindllm.data.formats.schemas import KNOWN_FIELDS
 from mindllm.data.sources import RECORD_SUFFIXES, suffix
-from mindllm.errors import UserError, brief
+from mindllm.errors import UserError, brief, listed
+
+Layout = Literal["lines", "document", "json_lines", "json_values", "csv", "tsv", "parquet"]
 
 MAX_NESTING = 64
-_PARQUET_ROWS = 64  # at a time
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_NESTING} levels"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_ABOVE_HEADER = re.compile(r"(sep=.)?[\s,;]*")  # an empty row, or the hint that Excel reads
+_FIRST_KEY = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
+_SCAN_BYTES = 1 << 20
+_WIDE = ("utf-16", "utf-32")  # in which a byte 10 need not end a line
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TEXT_SUFFIXES = (".txt", *_JSON_SUFFIXES)
 
 
-class BadRecord(ValueError):
-    """One record is broken, and those after it can still be read."""
+class Span(NamedTuple):
+    """Records that can be read without those before them: lines from a byte on, or Parquet's row groups."""
 
-
-class Record(NamedTuple):
-    unit: str  # what `number` counts: "line" or "record"
-    number: int
-    value: Any  # its fields, or the BadRecord that it is
-
-    def place(self, path: Path) -> str:
-        return f"{path}, {self.unit} {self.number}"
+    layout: Layout
+    encoding: str
+    start: int
+    length: int  # in lines or row groups
+    first: int  # the number of its first line or record
+    size: int  # in bytes
 
 
 def read_records(
-    path: Path, format_: Format, encoding: str, advance: Callable[[int], None] = lambda n: None
+    path: Path,
+    format_: Format,
+    encoding: str,
+    note: Note = ignore,
+    span: Span | None = None,
+    advance: Callable[[int], None] | None = None,
 ) -> Generator[Record, None, None]:
-    """The records of a file. `advance` is told how many more of its bytes have been read."""
+    """`note` is told of all that is no record, and `advance` how many more of the file's bytes have been read."""
     try:
         with path.open("rb") as file:
+            records = _read(path, file, format_, encoding, note, span)
+            if advance is None:
+                yield from records
+                return
             done = 0
-            for count, record in enumerate(_read(path, file, format_, encoding)):
+            for count, record in enumerate(records):
                 yield record
                 if count % 8 == 0 and not file.closed:
                     advance(max(file.tell() - done, 0))
                     done = max(file.tell(), done)
             advance(path.stat().st_size - done)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def _read(path: Path, file: io.BufferedReader, format_: Format, encoding: str) -> Iterator[Record]:
+def spans(path: Path, format_: Format, encoding: str, size: int, note: Note) -> Iterator[Span]:
+    """Of about `size` bytes each. There are none in a file that can only be read from its start."""
+    if path.suffix.lower() == ".parquet":
+        counts, first = tables.row_groups(path), 1
+        for group, count in enumerate(counts):
+            yield Span("parquet", encoding, group, 1, first, path.stat().st_size * count // max(sum(counts), 1))
+            first += count
+    elif suffix(path) in _TEXT_SUFFIXES or (suffix(path) not in RECORD_SUFFIXES and format_ != "auto"):
+        with path.open("rb") as file:
+            if unpacked(path, file) is file and not (encoding := encoding_of(file, encoding)).startswith(_WIDE):
+                text = TextFile(path, file, encoding)
+                layout, has_lines = _layout(text, format_, note), "\n" in text.head().strip()
+                text.stream.detach()
+                if layout in ("lines", "json_lines") and has_lines:
+                    yield from _line_spans(file, Span(layout, encoding, 0, 0, 1, 0), size)
+
+
+def _line_spans(file: io.BufferedReader, span: Span, size: int) -> Iterator[Span]:
+    file.seek(0)
+    while block := file.read(min(size, _SCAN_BYTES)) + file.readline(1 << 30):
+        lines = block.count(b"\n") + (not block.endswith(b"\n"))
+        if b"\r" in block:  # which ends a line too, where it stands alone
+            lines += block.count(b"\r") - block.count(b"\r\n")
+        span = span._replace(length=span.length + lines, size=span.size + len(block))
+        if span.size >= size or not file.peek(1):
+            yield span
+            span = span._replace(start=span.start + span.size, length=0, first=span.first + span.length, size=0)
+
+
+def _read(
+    path: Path, file: io.BufferedReader, format_: Format, encoding: str, note: Note, span: Span | None
+) -> Iterator[Record]:
     ending = suffix(path)
-    if ending not in RECORD_SUFFIXES and format_ == "auto":
-        raise UserError(
-            f"The name of {path} does not say what it holds. End it in one of {', '.join(RECORD_SUFFIXES)}, "
-            "or set data.format."
-        )
-    binary = unpacked(path, file)
-    if ending == ".parquet":
-        yield from _parquet(path, binary)
-        return
-    text = TextFile(path, binary, encoding)
-    try:
-        if ending in (".csv", ".tsv"):
-            yield from _table(path, text.lines())
-        elif ending in (".json", ".jsonl", ".ndjson") or format_ not in ("auto", "text", "document"):
-            yield from _json(text)
-        elif format_ == "document":
-            yield Record("record", 1, {"text": text.whole().strip("\n")})
-        else:
-            lines = enumerate(text.lines(), 1)
-            yield from (Record("line", number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
-    except UnicodeError as error:
-        raise UserError(f"{path} is not valid {text.stream.encoding} ({error}). Save it again as UTF-8.") from error
-    finally:
-        text.stream.detach()
+    if ending not in RECORD_SUFFIXES and (format_ == "auto" or ending == ".xls"):
+        endings = ", ".join(RECORD_SUFFIXES)
+        remedy = "Save it as .xlsx" if ending in (".xls", ".ods") else f"End it in one of {endings}, or set data.format"
+        raise UserError(f"The name of {path} does not say what it holds, or says what is not read. {remedy}.")
+    if ending == ".xlsx":
+        yield from tables.workbook(path, file, note)
+    elif ending in (".parquet", ".arrow", ".feather"):
+        groups, first = ([span.start], span.first) if span else (None, 1)
+        yield from tables.columnar(path, unpacked(path, file), ending == ".parquet", groups, first)
+    else:
+        binary = file if span else unpacked(path, file)
+        binary.seek(span.start if span else 0)
+        text = TextFile(path, binary, span.encoding if span else encoding_of(binary, encoding))
+        try:
+            yield from _of_text(text, span.layout if span else _layout(text, format_, note), format_, note, span)
+        except UnicodeError as error:
+            raise UserError(f"{path} is not valid {text.stream.encoding} ({error}). Save it again as UTF-8.") from error
+        finally:
+            if not file.closed:
+                text.stream.detach()
 
 
-def _json(text: TextFile) -> Iterator[Record]:
-    """JSON Lines, an array of records, or indented records one after another, whatever the file is called."""
-    head = text.head().lstrip()
-    if head.startswith("[") or head.partition("\n")[0].rstrip().endswith(("{", "[", ",")):
-        yield from _JsonValues(text)
-        return
-    for number, line in enumerate(text.lines(), 1):
-        if line.strip():
+def _layout(text: TextFile, format_: Format, note: Note) -> Layout:
+    """The name decides between tables, JSON and text, but for a `.txt` that plainly holds one of the other two."""
+    ending, head = suffix(text.path), text.head().lstrip()
+    first_line = head.partition("\n")[0]
+    if ending in (".csv", ".tsv"):
+        return "csv" if ending == ".csv" else "tsv"
+    if ending not in _JSON_SUFFIXES:
+        if format_ in ("text", "document"):
+            return "lines" if format_ == "text" else "document"
+        instead = "For a document a line, set data.format: text"
+        if re.fullmatch(r'[\w"]*([\t,;][\w"]*)+', first_line) and tables.is_header(re.split("[\t,;]", first_line)):
+            note(f"its first line names columns, so it is read as a table. {instead}", "")
+            return "csv"
+        if format_ == "auto":
+            if not (_FIRST_KEY.match(head) and any(f'"{name}"' in head.lower() for name in KNOWN_FIELDS)):
+                return "lines"
+            note(f"it holds JSON, and is read as that. {instead}", "")
+    is_indented = first_line.rstrip().endswith(("{", "[", ","))
+    return "json_values" if head.startswith("[") or is_indented else "json_lines"
+
+
+def _of_text(text: TextFile, layout: Layout, format_: Format, note: Note, span: Span | None) -> Iterator[Record]:
+    if layout in ("csv", "tsv"):
+        return tables.delimited(text, layout == "tsv", note)
+    if layout == "document":
+        return iter([Record("record", 1, {"text": text.whole().strip("\n")})])
+    first = span.first if span else 1
+    lines = enumerate(itertools.islice(text.lines(first), span.length if span else None), first)
+    if layout == "lines":
+        return (Record("line", number, {"text": line.rstrip("\n")}) for number, line in lines if not line.isspace())
+    records = iter(_JsonValues(text)) if layout == "json_values" else _json_lines(lines)
+    return records if span or format_ not in FORMATS else _unwrapped(text.path, records, note)
+
+
+def _json_lines(lines: Iterator[tuple[int, str]]) -> Iterator[Record]:
+    for number, line in lines:
+        if line and not line.isspace():
             try:
                 value = _shallow(json.loads(line), line)
             except (ValueError, RecursionError) as error:
                 value = BadRecord(_json_fault(error))
             yield Record("line", number, value)
+
+
+def _unwrapped(path: Path, records: Iterator[Record], note: Note) -> Iterator[Record]:
+    """A file's only value may be a whole table."""
+    top = list(itertools.islice(records, 2))
+    if len(top) == 1 and isinstance(top[0].value, dict) and (items := _table_in(path, top[0].value, note)) is not None:
+        return (Record("record", number, item) for number, item in enumerate(items, 1))
+    return itertools.chain(top, records)
+
+
+def _table_in(path: Path, value: dict[str, Any], note: Note) -> list[Any] | None:
+    """The records of each `orient` of pandas' `to_json`, or of an object that wraps one list of them."""
+    if value and all(isinstance(item, dict) for item in value.values()):
+        if not any(map(tables.is_header, value.values())) and tables.is_header(value):
+            indices = dict.fromkeys(index for column in value.values() for index in column)
+            return [{name: column.get(index) for name, column in value.items()} for index in indices]
+        return list(value.values()) if all(map(tables.is_header, value.values())) else None
+    if tables.is_header(value):
+        return None
+    names, rows = value.get("columns"), value.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    lists = [name for name, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    if len(lists) > 1:
+        raise UserError(f"{path} holds several lists of records: {listed(lists)}. Give each a file of its own.")
+    for name in (name for name in value if lists and name not in lists and is_filled(value[name])):
+        note(UNUSED, f"`{brief(name, 60)}`")
+    return value[lists[0]] if lists else None
 
 
 def _shallow(value: Any, source: str) -> Any:
@@ -164,43 +257,3 @@ class _JsonValues:
         more = self.text.more(len(rest), number, self.line + rest.count("\n"))
         self.buffer, self.at = rest + more, 0
         return bool(more)
-
-
-def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    above, header = next(((n, line) for n, line in enumerate(lines) if not _ABOVE_HEADER.fullmatch(line)), (0, ""))
-    delimiter = max("\t,;|" if suffix(path) == ".tsv" else ",\t;|", key=header.count)
-    is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")  # as people type a table
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    line = above + 1
-    try:
-        names = [name.strip() for name in next(reader, [])]
-        if repeated := [name for name, count in Counter(map(str.lower, names)).items() if name and count > 1]:
-            raise UserError(f"{path}, line {line}: two columns are called {brief(repr(repeated[0]))}. Rename one.")
-        line = above + reader.line_num + 1
-        for cells in reader:
-            if any(cells[len(names) :]):
-                yield Record("line", line, BadRecord(f"{len(cells)} cells under a header of {len(names)}"))
-            elif any(map(str.strip, cells)):
-                yield Record("line", line, dict(zip(names, cells, strict=False)))
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f'{path}, line {line}: {error}. A cell that holds a quote must be quoted, with its own quotes doubled ("").'
-        ) from error
-
-
-def _parquet(path: Path, binary: IO[bytes]) -> Iterator[Record]:
-    try:
-        from pyarrow import ArrowException, parquet
-    except ImportError as error:
-        raise UserError(f"Reading {path} needs pyarrow: pip install 'mindllm[parquet]'.") from error
-    number = size = 0
-    try:
-        for batch in parquet.ParquetFile(binary).iter_batches(batch_size=_PARQUET_ROWS, use_threads=False):
-            check_growth(path, size := size + batch.nbytes + len(batch))
-            for fields in batch.to_pylist():
-                yield Record("record", number := number + 1, fields)
-    except (ArrowException, OSError, ValueError, OverflowError, KeyError) as error:  # some come from values, as dates
-        place = f" after record {number}" if number else ""
-        raise UserError(f"{path} is not a whole Parquet file{place} ({brief(error)}). Copy it again.") from error

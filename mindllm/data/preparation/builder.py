@@ -1,5 +1,6 @@
 """From the `data` block to rows. Raw sources are tokenized and packed; tokenized ones are checked where they lie."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -14,13 +15,14 @@ import numpy as np
 from mindllm import console, extensions, host, storage
 from mindllm.config.data import FORMATS, Source, split_shares
 from mindllm.config.schema import Config
-from mindllm.data.checks import check_prepared, check_split
+from mindllm.data.checks import check_prepared, check_split, warn_of_files
 from mindllm.data.dataset import Dataset, join
 from mindllm.data.formats import chid, megatron, mindrecord
 from mindllm.data.preparation import cache, stored
-from mindllm.data.preparation.cache import VERSION, Tallied, Written
-from mindllm.data.preparation.encoding import TOO_LONG, Encoder, Part, chunks, encode
-from mindllm.data.preparation.packing import pack
+from mindllm.data.preparation.cache import Tallied, Written
+from mindllm.data.preparation.encoding import TOO_LONG, Encoder
+from mindllm.data.preparation.reading import Part
+from mindllm.data.preparation.workers import ShardWriter
 from mindllm.data.sources import MANIFEST, Located, MissingSource, locate, stamp
 from mindllm.data.types import IGNORE, PackedSequence, Report
 from mindllm.errors import UserError, brief
@@ -29,6 +31,9 @@ from mindllm.tokenizers import Tokenizer
 logger = logging.getLogger(__name__)
 
 
+# How files become rows. A run keeps the version that it began with. In 1, documents have no start token, one shard
+# holds all rows, and a MindRecord's `target_ids` are not read.
+ROWS_VERSION = 2
 InPlace = megatron.StreamRows | megatron.SftRows | mindrecord.ForeignRows
 
 
@@ -36,6 +41,8 @@ InPlace = megatron.StreamRows | megatron.SftRows | mindrecord.ForeignRows
 class PreparedData:
     train: Dataset | None
     eval: dict[str, Dataset]  # by source
+    rows_version: int = ROWS_VERSION
+    warnings: Sequence[str] = ()
 
     @property
     def report(self) -> Report:
@@ -47,26 +54,33 @@ class PreparedData:
         return "\n".join(f"{name}: {rows.report.summary()}" for name, rows in named.items() if rows)
 
     def as_json(self) -> dict[str, Any]:
-        return self.report.as_json() | {"eval": {name: rows.report.as_json() for name, rows in self.eval.items()}}
+        held_out = {name: rows.report.as_json() for name, rows in self.eval.items()}
+        return self.report.as_json() | {"eval": held_out, "warnings": list(self.warnings)}
 
 
-def prepare(config: Config, tokenizer: Tokenizer, vocab: int) -> PreparedData:
+def prepare(
+    config: Config, tokenizer: Tokenizer, vocab: int, *, rows_version: int = ROWS_VERSION, trains: bool = True
+) -> PreparedData:
     """The rows of `config.data`, for a model with `vocab` ids. Work done earlier in `output_dir` is reused."""
-    data, preparer = config.data, _Preparer(config, tokenizer, vocab)
+    data, preparer = config.data, _Preparer(config, tokenizer, vocab, rows_version)
     if not data.train and not data.eval:
         raise UserError("There is no data. List files in data.train or data.eval.")
     part: Part = "train" if data.held_out or data.split else "all"
     train = None
-    if weights := tuple(source.weight for source in data.train if source.weight):
+    if trains and (weights := tuple(source.weight for source in data.train if source.weight)):
         train = join([preparer.rows([source], part) for source in data.train], weights)
-    elif data.train:
+    elif trains and data.train:
         train = preparer.rows(data.train, part)
     if train:
         _warn_of_many_cuts(train, data.seq_length)
     held_out = {source.path: preparer.rows([source], "all") for source in data.eval}
     if data.held_out or (data.split and split_shares(data.split)[1]):
         held_out |= {f"{source.path} (held out)": preparer.rows([source], "held_out") for source in data.train}
-    return PreparedData(train, held_out)
+    reports = [rows.report for rows in (train, *held_out.values()) if rows]
+    warnings = [*warn_of_files(preparer.located, data), *Report.total(reports).warnings()]
+    for warning in warnings:
+        logger.warning("%s.", warning)
+    return PreparedData(train, held_out, rows_version, warnings)
 
 
 def publish(config: Config) -> None:
@@ -77,12 +91,15 @@ def publish(config: Config) -> None:
 
 
 class _Preparer:
-    def __init__(self, config: Config, tokenizer: Tokenizer, vocab: int) -> None:
-        self.data, self.tokenizer, self.vocab = config.data, tokenizer, vocab
+    def __init__(self, config: Config, tokenizer: Tokenizer, vocab: int, rows_version: int) -> None:
+        self.data, self.tokenizer, self.vocab, self.rows_version = config.data, tokenizer, vocab, rows_version
+        self.allows_changes = config.checkpoint.allow_changes
+        self.located: dict[Source, Located] = {}
         self.root = storage.local_path(config.output_dir) / "data"
 
     def rows(self, sources: Sequence[Source], part: Part) -> Dataset:
         """The rows of some sources together. The raw ones are packed with one another."""
+        host.allow_open_files()  # Each stays open, and a corpus can have thousands.
         raw: list[Source] = []
         parts: list[Dataset] = []
         for source in sources:
@@ -91,53 +108,61 @@ class _Preparer:
             except MissingSource:
                 located = None  # Its prepared rows may still be there.
             if located:
+                self.located[source] = located
                 check_split(located, self.data, is_split=part != "all")
             if located is None or located.kind == "raw":
                 raw.append(source)
             elif located.kind == "prepared":
                 parts.append(self._open(located.files[0]))
             else:
-                host.allow_open_files()  # Each stays open, and a corpus can have thousands.
                 parts.append(join([self._in_place(file, located, part) for file in located.files]))
                 _require_targets(parts[-1].report, _name(source.path, part))
         return join([self._raw(raw, part), *parts] if raw else parts)
 
     def _raw(self, sources: Sequence[Source], part: Part) -> Dataset:
-        data = self.data
+        data, tokenizer, is_old = self.data, self.tokenizer, self.rows_version == 1
         settings = {
             "sources": [[source.path, source.format or data.format] for source in sources],
-            "chat_template": self.tokenizer.chat_template,
+            "chat_template": tokenizer.chat_template,
             **data.model_dump(include={"packing", "encoding", "chat_format", "skip_bad_records"}),
         }
-        folder, settings = self._folder(sources[0].path, part, settings)
+        old_folder = self._folder(sources[0].path, part, settings, 1)[0]
+        if not is_old or data.parse_special_tokens:
+            settings |= {
+                "parse_special_tokens": data.parse_special_tokens,
+                "tokenizer_settings": tokenizer.settings_digest,
+            }
+        folder, settings = self._folder(sources[0].path, part, settings, self.rows_version)
         try:
             located = [locate(source, data) for source in sources]
         except MissingSource as error:
-            if not (folder / MANIFEST).is_file():
+            if not (found := next((each for each in (folder, old_folder) if (each / MANIFEST).is_file()), None)):
                 raise
-            logger.warning("%s is gone, so the rows prepared earlier in %s are used.", error.path, folder)
-            return self._open(folder)
+            logger.warning("%s is gone, so the rows prepared earlier in %s are used.", error.path, found)
+            return self._open(found)
         files = [file for source in located for file in source.files]
         code = [extensions.module_file("formats", each.format) for each in located if each.format not in FORMATS]
         state = stamp(files + code + [answers for file in files if (answers := chid.answers_file(file))])
         name = _name(", ".join(source.path for source in sources), part)
 
         def make(partial: Path) -> dict[str, Any]:
-            report, size = Report(), sum(file.stat().st_size for file in files)
-            counter = stored.RowCounter(report, data.seq_length)
-            with console.progress(f"Preparing {name}, bytes", size) as advance:
-                encoder = Encoder(self.tokenizer, data, self.vocab)
-                samples = encode(chunks(located, part, data, advance), encoder, report, size=size)
-                written = stored.write_rows(partial, map(counter.add, pack(samples, data)))
-            _require_targets(report, name)
+            encoder = Encoder(tokenizer, data, self.vocab, None if is_old else tokenizer.opening_id)
+            with console.progress(f"Preparing {name}, bytes", sum(file.stat().st_size for file in files)) as advance:
+                counter = ShardWriter(encoder, part, partial).write_all(located, advance, as_one=is_old)
+            _require_targets(counter.report, name)
             logger.info("Prepared %s in %s", name, storage.address(folder))
-            return (
-                {"settings": settings, "stamp": state, "files": list(map(storage.address, files))}
-                | written
-                | counter.save(partial)
+            return {"settings": settings, "stamp": state, "files": list(map(storage.address, files))} | counter.save(
+                partial
             )
 
-        cache.make_once(folder, Written, state, make)
+        # Conversations would now come out otherwise, so an older run's rows are not made again for a new date.
+        if cache.make_once(folder, Written, None if is_old and not self.allows_changes else state, make).stamp != state:
+            logger.warning(
+                "%s may have changed. This run goes on with the rows that it began with, in %s. "
+                "To prepare them again, add checkpoint.allow_changes=true.",
+                name,
+                folder,
+            )
         return self._open(folder)
 
     def _open(self, folder: Path) -> Dataset:
@@ -161,12 +186,19 @@ class _Preparer:
         if source.kind == "megatron":
             rows, files = self._megatron(file, source, part, report), [file.with_suffix(".bin"), file]
         else:
-            records = self._range(mindrecord.check_header(file, self.data.seq_length)[1], part)
-            rows = mindrecord.ForeignRows(file, records, self.data, self.tokenizer.end_id, self.tokenizer.pad_id)
+            columns, count = mindrecord.check_header(
+                file, self.data.seq_length, functools.partial(report.note, source.path)
+            )
+            reader = mindrecord.Reader(
+                file, [name for name in columns if name != "target_ids" or self.rows_version > 1]
+            )
+            rows = mindrecord.ForeignRows(
+                reader, self._range(count, part), self.data, self.tokenizer.end_id, self.tokenizer.pad_id
+            )
             files = [file]
         settings = {"sources": [[storage.address(file), source.format]], "vocab": self.vocab}
         folder, settings = self._folder(
-            str(file), part, settings | self.data.model_dump(include={"mindrecord"}, mode="json")
+            str(file), part, settings | self.data.model_dump(include={"mindrecord"}, mode="json"), self.rows_version
         )
         state, names, name = stamp(files), [str(files[0])], _name(str(files[0]), part)
 
@@ -176,7 +208,8 @@ class _Preparer:
             counter = stored.RowCounter(report, self.data.seq_length)
             with console.progress(f"Checking {name}, rows", len(rows)) as advance:
                 for index in range(len(rows)):
-                    self._check_ids(counter.add(rows[index]), names)
+                    self._check_ids(row := rows[index], names)
+                    counter.add(row)
                     advance()
             return {"settings": settings, "stamp": state} | counter.save(partial)
 
@@ -204,12 +237,12 @@ class _Preparer:
         _, train_end, held_out_end, _ = megatron.split_bounds(split, count)
         return range(train_end) if part == "train" else range(train_end, held_out_end)
 
-    def _folder(self, path: str, part: Part, settings: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    def _folder(self, path: str, part: Part, settings: dict[str, Any], version: int) -> tuple[Path, dict[str, Any]]:
         """A folder named after everything that decides its rows, except the contents of the files."""
         keys = {"seq_length", "eod_mask_loss"} | (set() if part == "all" else {"held_out", "split"})
         settings = settings | self.data.model_dump(include=keys)
         settings |= {"part": part, "tokenizer": self.tokenizer.fingerprint}
-        digest = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps([version, settings], sort_keys=True).encode()).hexdigest()
         stem = re.sub(r"[^\w-]", "", Path(path).name.partition(".")[0])[:40] or "files"
         return self.root / f"{stem}-{part}-{digest[:10]}", settings
 
@@ -233,7 +266,9 @@ def _warn_of_many_cuts(rows: Dataset, seq_length: int) -> None:
 
 def _require_targets(report: Report, name: str) -> None:
     if not report.targets:
-        raise UserError("\n  ".join([f"There is nothing to learn from in {name}.", *report.losses()]))
+        raise UserError(
+            "\n  ".join([f"There is nothing to learn from in {name}.", *report.losses(), *report.warnings()])
+        )
 
 
 def _name(paths: str, part: Part) -> str:

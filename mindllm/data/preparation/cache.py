@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from mindllm import storage
 from mindllm.data.sources import MANIFEST
@@ -18,7 +18,7 @@ from mindllm.storage.parsing import Fields, wrap_errors
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 
 
 class Manifest(Fields):
@@ -50,6 +50,7 @@ class Tallied(Manifest):
 
     fingerprint: str
     report: Annotated[Report, AfterValidator(_adds_up)]
+    target_ids: list[Annotated[int, Field(ge=0, lt=1 << 31)]] | None = None  # from version 2 on
 
 
 class Written(Tallied):
@@ -57,23 +58,37 @@ class Written(Tallied):
 
     settings: _DataSettings
     files: list[str]
-    shard_rows: PositiveInt
+    shards: dict[Annotated[str, Field(pattern=r"^rows_[0-9_]+\.mindrecord$")], PositiveInt]  # their rows, by name
     largest_id: NonNegativeInt
     checksums: dict[str, str] | None = None  # of the shards and their indexes, by name
+
+
+class _EvenShards(Tallied):
+    """In version 1, every shard but the last has the same number of rows."""
+
+    shard_rows: PositiveInt
+
+    def shards(self) -> dict[str, int]:
+        firsts = range(0, self.report.rows, self.shard_rows)[:100_000]
+        return {
+            f"rows_{n:05}.mindrecord": min(self.report.rows - first, self.shard_rows) for n, first in enumerate(firsts)
+        }
 
 
 Kind = TypeVar("Kind", bound=Manifest)
 
 
 def parse_manifest(fields: dict[str, Any], kind: type[Kind], folder: Path) -> Kind:
-    if fields.get("version") != VERSION:
+    if fields.get("version") not in range(1, VERSION + 1):
         raise UserError(
-            f"{folder} has format version {brief(fields.get('version'))}, and this mindllm reads version {VERSION}. "
-            "Delete it, and prepare the data again."
+            f"{folder} has format version {brief(fields.get('version'))}, and this mindllm reads up to {VERSION}. "
+            "Upgrade mindllm, or delete the folder and prepare the data again."
         )
     if kind is Written and "columns" not in fields:
         raise UserError(f"{folder} holds no rows of its own. Name the files that it was made from.")
     with wrap_errors(f"The manifest of {folder} is damaged", remedy(folder)):
+        if kind is Written and fields["version"] == 1:
+            fields = fields | {"shards": _EvenShards.model_validate_json(json.dumps(fields)).shards()}
         return kind.model_validate_json(json.dumps(fields))
 
 
@@ -120,7 +135,7 @@ def _download(folder: Path, stamp: str | None) -> bool:
     """An earlier job may have left the folder in the bucket."""
     with wrap_errors(storage.address(folder / MANIFEST), "Delete its folder from the bucket."):
         fields = storage.parse_json(storage.stored_bytes(folder / MANIFEST) or b"{}")
-    if fields.get("version") != VERSION or stamp not in (None, fields.get("stamp")):
+    if fields.get("version") not in range(1, VERSION + 1) or stamp not in (None, fields.get("stamp")):
         return False
     (folder / MANIFEST).unlink(missing_ok=True)
     storage.pull(folder, last=MANIFEST)

@@ -1,158 +1,117 @@
-"""Raw files to samples, on all cores."""
+"""Records to samples that fit a row and have something to learn."""
 
 import itertools
-import logging
-import signal
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
-from mindllm.config.data import DataConfig, Format
+from mindllm.config.data import DataConfig
 from mindllm.data.chat import chat_format
 from mindllm.data.chat.base import ChatFormat
 from mindllm.data.formats import chid
-from mindllm.data.formats.records import BadRecord, Record, read_records
-from mindllm.data.formats.schemas import Cloze, Example, Turn, interpret
+from mindllm.data.formats.conversations import Conversation
+from mindllm.data.formats.decoding import Record
+from mindllm.data.formats.fields import BadRecord, Note
+from mindllm.data.formats.schemas import Cloze, Example, texts
 from mindllm.data.preparation.packing import pieces
-from mindllm.data.sources import Located
-from mindllm.data.types import IGNORE, Origin, Report, Sample, Samples
-from mindllm.errors import UserError
+from mindllm.data.preparation.reading import Chunk, Part, Stretch, examples, reject
+from mindllm.data.types import IGNORE, Origin, Report, Sample
+from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
 
-logger = logging.getLogger(__name__)
-
-
-Part = Literal["all", "train", "held_out"]
-
 TOO_LONG = "longer than data.seq_length"
-CHUNK_BYTES = 1 << 18
-CHUNK_RECORDS = 2048
-WORKER_BYTES = 1 << 20  # Less than this is done before another worker would have started.
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-_PENDING_PER_WORKER = 4
-_IDLE_SECONDS = 60  # after which the workers of a killed process end themselves
-_function: Callable[[Any], Any]  # in a worker
-
-
-class Chunk(NamedTuple):
-    file: int
-    path: Path
-    format: Format
-    records: Iterable[Record]
-
-
-def chunks(sources: Sequence[Located], part: Part, data: DataConfig, advance: Callable[[int], None]) -> Iterator[Chunk]:
-    """The records of one part of some sources, in order. The held-out ones are spread evenly over each source."""
-    size = 0
-
-    def count_bytes(more: int) -> None:
-        nonlocal size
-        size += more
-        advance(more)
-
-    files = itertools.count()
-    for source in sources:
-        seen = 0
-        for path, file in zip(source.files, files, strict=False):
-            records, before = [], seen
-            for record in read_records(path, source.format, data.encoding, count_bytes):
-                seen += 1
-                if part == "all" or _is_held_out(seen, data.held_out) == (part == "held_out"):
-                    records.append(record)
-                if size >= CHUNK_BYTES or len(records) >= CHUNK_RECORDS:
-                    yield Chunk(file, path, source.format, records)
-                    records, size = [], 0
-            if seen == before:
-                logger.warning("%s holds no records.", path)
-            yield Chunk(file, path, source.format, records)
-
-
-def _is_held_out(number: int, fraction: float) -> bool:
-    """Whether this record brings the held-out share to another whole record, rounding error aside."""
-    return int(number * fraction + 1e-9) > int((number - 1) * fraction + 1e-9)
-
-
-def _reject(error: BadRecord, place: str, data: DataConfig, report: Report | None) -> None:
-    """A broken record stops everything, unless the config says to skip it."""
-    if not data.skip_bad_records:
-        raise UserError(f"{place}: {error}. Mend the record, or set data.skip_bad_records: true.") from None
-    if report:
-        report.drop("a broken record", f"{place}: {error}")
-
-
-def examples(chunk: Chunk, data: DataConfig, report: Report | None = None) -> Iterator[tuple[Record, Example]]:
-    for record in chunk.records:
-        try:
-            yield record, interpret(record.value, chunk.format)
-        except BadRecord as error:
-            _reject(error, record.place(chunk.path), data, report)
+SPELLED = "records spell these special tokens, which stay text unless data.parse_special_tokens is true"
+_BATCH_RECORDS, _BATCH_CHARACTERS = 512, 1 << 18
 
 
 class Encoder:
-    """Turns records into samples that fit a row and have something to learn."""
+    """`start_id`, if there is one, opens every document."""
 
-    def __init__(self, tokenizer: Tokenizer, data: DataConfig, vocab: int) -> None:
-        self.tokenizer, self.data, self.vocab = tokenizer, data, vocab
+    def __init__(self, tokenizer: Tokenizer, data: DataConfig, vocab: int, start_id: int | None = None) -> None:
+        self.tokenizer, self.data, self.vocab, self.start_id = tokenizer, data, vocab, start_id
 
-    def __call__(self, chunk: Chunk) -> tuple[Samples, Report]:
-        samples, report = Samples(), Report()
-        found = list(examples(chunk, self.data, report))
-        documents = iter(self.tokenizer.encode_many([example for _, example in found if isinstance(example, str)]))
-        for record, example in found:
-            origin, place = Origin(chunk.file, record.number), record.place(chunk.path)
-            try:
+    def samples(self, chunk: Chunk, part: Part, report: Report) -> Iterator[Sample]:
+        note, is_checked = partial(report.note, chunk.source), self.vocab < self.tokenizer.vocab_size
+        for batch in _batches(examples(chunk, part, self.data, report)):
+            documents = iter(self._documents([example for *_, example in batch if isinstance(example, str)], note))
+            for stretch, record, example in batch:
                 if isinstance(example, str):
-                    encoded = self._document(next(documents), origin, report, place)
-                elif isinstance(example, Cloze):
-                    encoded = self._cloze(example, chunk, origin, report, place)
+                    origin, ids = Origin(stretch.file, record.number), next(documents)
+                    if not len(ids):
+                        report.drop("no text", record.place(stretch.path))
+                    found = pieces(ids, self.start_id, self.tokenizer.end_id, origin, self.data.seq_length)
                 else:
-                    encoded = self._conversation(example, origin, report, place)
-            except BadRecord as error:
-                _reject(error, place, self.data, report)
-                continue
-            if self.vocab < self.tokenizer.vocab_size:
-                self._check_ids(encoded, place)
-            samples += encoded
-        return samples, report
+                    found = self.dialogue(example, chunk, stretch, record, report)
+                if is_checked:
+                    self._check_ids(found, record.place(stretch.path))
+                yield from found
+
+    def dialogue(
+        self, example: Conversation | Cloze, chunk: Chunk, stretch: Stretch, record: Record, report: Report
+    ) -> list[Sample]:
+        """The samples of a record that asks something and has its answer."""
+        origin, place, note = (
+            Origin(stretch.file, record.number),
+            record.place(stretch.path),
+            partial(report.note, chunk.source),
+        )
+        try:
+            if isinstance(example, Conversation):
+                self.count_spelled(example, note)
+                samples = self._conversation(example, origin, report, place, note)
+            else:
+                lay_out = chid.zero_shot_samples if chunk.format == "chid_zero_shot" else chid.fine_tuning_samples
+                if not (samples := list(lay_out(example, stretch.path, self.tokenizer, origin))):
+                    report.drop("no blank to fill", place)
+        except BadRecord as error:
+            reject(error, place, self.data, report)
+            return []
+        return [fitted for sample in samples for fitted in self._fit(sample, report, place)]
+
+    def count_spelled(self, example: Example, note: Note) -> None:
+        if not self.data.parse_special_tokens:
+            for spelling in dict.fromkeys(
+                itertools.chain(*map(self.tokenizer.special_pattern.findall, texts(example)))
+            ):
+                note(SPELLED, brief(spelling, 40))
 
     @cached_property
     def _chat(self) -> ChatFormat:
         return chat_format(self.data, self.tokenizer)
 
-    def _document(self, ids: np.ndarray, origin: Origin, report: Report, place: str) -> list[Sample]:
-        if not len(ids):
-            report.drop("no text", place)
-        return list(pieces(ids, self.tokenizer.end_id, origin, self.data.seq_length))
+    def _documents(self, documents: list[str], note: Note) -> list[np.ndarray]:
+        encoded, search = self.tokenizer.encode_many(documents), self.tokenizer.special_pattern.search
+        for at in [at for at, text in enumerate(documents) if search(text)]:
+            self.count_spelled(documents[at], note)
+            if self.data.parse_special_tokens:
+                ids = self.tokenizer.encode_special(documents[at])
+                ids = ids[ids[0] == self.start_id : len(ids) - (ids[-1] == self.tokenizer.end_id)]  # Each comes once.
+                encoded[at] = np.array(ids, np.int32)
+        return encoded
 
-    def _cloze(self, cloze: Cloze, chunk: Chunk, origin: Origin, report: Report, place: str) -> list[Sample]:
-        lay_out = chid.zero_shot_samples if chunk.format == "chid_zero_shot" else chid.fine_tuning_samples
-        samples = list(lay_out(cloze, chunk.path, self.tokenizer, origin))
-        if not samples:
-            report.drop("no blank to fill", place)
-        return [fitted for sample in samples for fitted in self._fit(sample, report, place)]
-
-    def _conversation(self, turns: list[Turn], origin: Origin, report: Report, place: str) -> list[Sample]:
-        turns = [turn if turn.text.strip() else turn._replace(trained=False) for turn in turns]
-        replies = [i for i, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+    def _conversation(
+        self, conversation: Conversation, origin: Origin, report: Report, place: str, note: Note
+    ) -> list[Sample]:
+        turns = [turn._replace(trained=False) if turn.is_empty else turn for turn in conversation.turns]
+        replies = conversation._replace(turns=turns).replies
         if not replies:
-            report.drop("no reply", place)
+            report.drop("its reply is marked as bad" if conversation.rejected else "no reply", place)
             return []
-        if not any(turn.text.strip() for turn in turns[: replies[-1]]):
+        if all(turn.is_empty for turn in turns[: replies[-1]]):
             report.drop("no prompt", place)
             return []
+        if conversation.rejected:
+            note("these are preference pairs: the chosen reply is trained, and the rejected one is not used", "")
         if replies[-1] + 1 < len(turns):
             report.cut("turns after the last reply", place)
-        tokens, labels = self._chat.encode(turns[: replies[-1] + 1])
-        sample = Sample(np.array(tokens, np.int32), np.array([IGNORE, *labels[1:], IGNORE], np.int32), origin)
-        return self._fit(sample, report, place)
+        encoded = self._chat.encode(conversation._replace(turns=turns[: replies[-1] + 1]), note)
+        return [Sample(np.array(tokens, np.int32), np.array(labels, np.int32), origin) for tokens, labels in encoded]
 
     def _fit(self, sample: Sample, report: Report, place: str) -> list[Sample]:
         length = self.data.seq_length
+        if len(sample.tokens) <= length and sample.labels[1:].max(initial=IGNORE) != IGNORE:
+            return [sample]
         if (sample.labels[1 : length + 1] == IGNORE).all():
             report.drop("the prompt alone fills data.seq_length", place)
             return []
@@ -169,40 +128,13 @@ class Encoder:
             )
 
 
-def encode(work: Iterable[Chunk], encoder: Encoder, report: Report, *, size: int) -> Iterator[Sample]:
-    """The samples of `size` bytes' worth of chunks, in order. What is dropped or cut is added to `report`."""
-    for samples, losses in map_on_cores(encoder, work, most_workers=size // WORKER_BYTES):
-        report.add(losses)
-        yield from samples
-
-
-def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], most_workers: int) -> Iterator[Result]:
-    """`map(function, items)`. Each worker is sent `function` once."""
-    # loky starts fresh interpreters: a fork would inherit MindSpore's threads, and a spawn would rerun the script.
-    import loky
-
-    workers = min(loky.cpu_count(), most_workers)
-    if workers < 2:
-        yield from map(function, items)
-        return
-    pool = loky.ProcessPoolExecutor(workers, initializer=_start, initargs=(function,), timeout=_IDLE_SECONDS)
-    pending: deque[Any] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(_call, item))
-            if len(pending) > _PENDING_PER_WORKER * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown()
-
-
-def _start(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-
-
-def _call(item: Any) -> Any:
-    return _function(item)
+def _batches(found: Iterator[tuple[Stretch, Record, Example]]) -> Iterator[list[tuple[Stretch, Record, Example]]]:
+    """A tokenizer is quicker on many documents at once."""
+    batch, size = [], 0
+    for item in found:
+        batch.append(item)
+        size += len(item[2]) if isinstance(item[2], str) else _BATCH_CHARACTERS
+        if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    yield batch

@@ -11,17 +11,19 @@ from mindllm.data.types import IGNORE, Origin, PackedSequence, Sample
 WINDOW_ROWS = 1024  # Samples are packed this many rows' worth at a time, which bounds the memory.
 
 
-def pieces(document: np.ndarray, end_id: int, origin: Origin, seq_length: int) -> Iterator[Sample]:
-    """A document and its end token, cut to the length of a row. Each piece predicts the first token of the next."""
-    ids = np.empty(len(document) + 2, np.int32)
-    ids[:-2], ids[-2], ids[-1] = document, end_id, IGNORE
-    for start in range(0, len(document), seq_length):
+def pieces(document: np.ndarray, start_id: int | None, end_id: int, origin: Origin, seq_length: int) -> list[Sample]:
+    """A document with its start and end, cut to fit rows. Each piece predicts the first token of the next."""
+    if not len(document):
+        return []
+    first = int(start_id is not None)
+    ids = np.empty(first + len(document) + 2, np.int32)
+    ids[0] = start_id or 0
+    ids[first:-2], ids[-2], ids[-1] = document, end_id, IGNORE
+    found = [Sample((labels := ids[: seq_length + 1])[:-1], labels, origin)]
+    for start in range(seq_length, len(ids) - 2, seq_length):
         labels = ids[start : start + seq_length + 1]
-        tokens = labels[:-1]
-        if start:
-            labels = labels.copy()
-            labels[0] = IGNORE
-        yield Sample(tokens, labels, origin)
+        found.append(Sample(labels[:-1], np.append(np.int32(IGNORE), labels[1:]), origin))
+    return found
 
 
 def pack(samples: Iterable[Sample], data: DataConfig) -> Iterator[PackedSequence]:

@@ -1,5 +1,6 @@
 """Rows and their counts, as a prepared folder holds them."""
 
+import bisect
 import hashlib
 import itertools
 from array import array
@@ -21,14 +22,20 @@ from mindllm.errors import UserError
 
 _COLUMNS = {"tokens": "int32", "layout": "int64"}
 _COUNTS = "counts.npy"
+_MAX_BYTES_A_POSITION = 80  # in a row of one-token samples
 
 
 class RowCounter:
-    """Counts and hashes rows as they go by."""
+    """Counts and hashes rows as they go by, and can write them. The counters of several shards add up to one."""
 
     def __init__(self, report: Report, seq_length: int) -> None:
         self.report, self.seq_length = report, seq_length
-        self._counts, self._digest = array("i"), hashlib.sha256()
+        self._counts, self._largest = array("i"), 0
+        self._hash: Any = hashlib.sha256()
+        self._digests: list[str] = []
+        self._is_target = np.zeros(0, bool)  # by id
+        self._shards: dict[str, int] = {}
+        self._checksums: dict[str, str] = {}
 
     def add(self, row: PackedSequence) -> PackedSequence:
         targets, samples = row.counts()
@@ -38,25 +45,51 @@ class RowCounter:
         self.report.tokens += len(row.tokens)
         self.report.targets += targets
         for values in (row.tokens, row.labels, row.lengths):
-            self._digest.update(np.ascontiguousarray(values, "<i4").data)
+            self._hash.update(np.ascontiguousarray(values, "<i4").data)
+        self._mark(row.labels[row.labels != IGNORE].astype(np.intp), int(row.tokens.max(initial=0)))
         return row
 
+    def write(self, folder: Path, number: int, rows: Iterable[PackedSequence], size: int) -> None:
+        """`size` is that of the raw text, in bytes."""
+        records = ({"tokens": row.tokens, "layout": _layout(row)} for row in map(self.add, rows))
+        page = max(_MAX_BYTES_A_POSITION * self.seq_length, size // 64)
+        self._shards |= (written := mindrecord.write(folder / f"rows_{number:05}", _COLUMNS, records, page))
+        self._checksums |= {file: _checksum(folder / file) for name in written for file in (name, f"{name}.db")}
+
+    def closed(self) -> "RowCounter":
+        """It takes no more rows, and can be pickled."""
+        self._digests += [self._hash.hexdigest()] if self._counts and not self._digests else []
+        self._hash = None
+        return self
+
+    def extend(self, shard: "RowCounter") -> None:
+        self.report.add(shard.report)
+        self._counts += shard._counts
+        self._digests += shard._digests
+        self._shards |= shard._shards
+        self._checksums |= shard._checksums
+        self._mark(np.flatnonzero(shard._is_target), shard._largest)
+
     def save(self, folder: Path) -> dict[str, Any]:
+        """Gives the fields of the manifest."""
         np.save(folder / _COUNTS, np.frombuffer(self._counts, np.int32).reshape(-1, 2))
-        return {"fingerprint": self._digest.hexdigest()[:16], "report": self.report.as_json()}
+        digests = self.closed()._digests
+        digest = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+        fields: dict[str, Any] = {"fingerprint": digest[:16], "report": self.report.as_json()}
+        if self._shards:
+            fields |= {
+                "columns": _COLUMNS,
+                "shards": self._shards,
+                "checksums": self._checksums,
+                "largest_id": self._largest,
+            }
+        return fields | {"target_ids": np.flatnonzero(self._is_target).tolist()}
 
-
-def write_rows(folder: Path, rows: Iterable[PackedSequence]) -> dict[str, Any]:
-    largest = 0
-
-    def record(row: PackedSequence) -> dict[str, np.ndarray]:
-        nonlocal largest
-        largest = max(largest, int(row.tokens.max()), int(row.labels.max()))
-        return {"tokens": row.tokens, "layout": _layout(row)}
-
-    mindrecord.write(folder, _COLUMNS, map(record, rows))
-    checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
-    return {"columns": _COLUMNS, "shard_rows": mindrecord.SHARD_ROWS, "largest_id": largest, "checksums": checksums}
+    def _mark(self, targets: np.ndarray, largest_token: int) -> None:
+        self._largest = max(self._largest, largest_token, int(targets.max(initial=0)))
+        if self._largest >= len(self._is_target):
+            self._is_target = np.pad(self._is_target, (0, self._largest + 1 - len(self._is_target)))
+        self._is_target[targets] = True
 
 
 def verify_once(folder: Path, manifest: Written, notes: Path) -> None:
@@ -114,20 +147,23 @@ def _is_sound(row: PackedSequence, manifest: Written) -> bool:
 
 def shards(folder: Path, manifest: Written) -> list[Path]:
     """The MindRecord files of a prepared folder, each found whole."""
-    paths, rows = [], manifest.report.rows
-    for number, first in enumerate(range(0, rows, manifest.shard_rows)):
-        paths.append(mindrecord.shard_path(folder, number))
-        header = mindrecord.read_header(paths[-1])
-        if (header.rows, header.columns) != (min(rows - first, manifest.shard_rows), _COLUMNS):
-            raise UserError(f"{paths[-1]} does not hold the rows that its manifest describes. {remedy(folder)}")
-    return paths
+    if sum(manifest.shards.values()) != manifest.report.rows:
+        raise UserError(f"The manifest of {folder} does not add up. {remedy(folder)}")
+    for name, rows in manifest.shards.items():
+        header = mindrecord.read_header(folder / name)
+        if (header.rows, header.columns) != (rows, _COLUMNS):
+            raise UserError(f"{folder / name} does not hold the rows that its manifest describes. {remedy(folder)}")
+    return [folder / name for name in manifest.shards]
 
 
 def open_written(folder: Path, manifest: Written, pad_id: int) -> StoredDataset:
     readers = [mindrecord.Reader(path, list(_COLUMNS)) for path in shards(folder, manifest)]
 
+    firsts = list(itertools.accumulate(manifest.shards.values(), initial=0))
+
     def read(index: int) -> PackedSequence:
-        shard, index = divmod(index, manifest.shard_rows)
+        shard = bisect.bisect_right(firsts, index) - 1
+        index -= firsts[shard]
         with suppress(ValueError, IndexError):
             if _is_sound(row := _row(*readers[shard][index]), manifest):
                 return row
@@ -147,4 +183,4 @@ def open_tallied(
             raise ValueError(found)
     except Exception as error:  # NumPy parses the header as Python, which can raise nearly anything.
         raise UserError(f"{folder / _COUNTS} is missing, or does not fit its manifest. {remedy(folder)}") from error
-    return StoredDataset(read, counts, manifest.report, manifest.fingerprint, files, pad_id)
+    return StoredDataset(read, counts, manifest.report, manifest.fingerprint, files, pad_id, manifest.target_ids)
