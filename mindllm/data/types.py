@@ -155,4 +155,5 @@ class Report:
         return "\n  ".join([size, *self.losses()])
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"dropped": self.dropped, "cut": self.cuts.total(), "fill": self.fill}
+        counts = {name: value for name, value in vars(self).items() if name != "notes"}
+        return counts | {"dropped": self.dropped, "cut": self.cuts.total(), "fill": self.fill}

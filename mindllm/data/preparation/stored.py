@@ -75,7 +75,7 @@ class RowCounter:
         np.save(folder / _COUNTS, np.frombuffer(self._counts, np.int32).reshape(-1, 2))
         digests = self.closed()._digests
         digest = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-        fields: dict[str, Any] = {"fingerprint": digest[:16], "report": self.report.as_json()}
+        fields: dict[str, Any] = {"fingerprint": digest[:16], "report": vars(self.report)}
         if self._shards:
             fields |= {
                 "columns": _COLUMNS,
