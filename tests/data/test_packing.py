@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from mindllm import data
 from mindllm.config.data import DataConfig
 from mindllm.data.preparation import packing
-from mindllm.data.types import Origin
 from mindllm.tokenizers import load_tokenizer
 from tests.data.kit import X, configure, prepare, whole_batch, write_documents
 
@@ -20,7 +19,7 @@ def test_packing_loses_repeats_and_leaks_no_token(lengths, seq_length, packed, w
     # Each id names its document and its place in it.
     documents = [1000 * (number + 1) + np.arange(length) for number, length in enumerate(lengths)]
     settings = DataConfig(seq_length=seq_length, packing=packed)
-    samples = [piece for ids in documents for piece in packing.pieces(ids, None, END, Origin(0, 1), seq_length)]
+    samples = [packing.pieces(documents, 0, range(len(documents)), None, END, seq_length)]
     with mock.patch.object(packing, "WINDOW_ROWS", window):
         batch = data.collate(list(packing.pack(samples, settings)), settings, pad_id=END, divisor=1)
 

@@ -15,6 +15,7 @@ from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
 
 REMEDY = "Set data.chat_format: plain, or put another chat_template.jinja beside the tokenizer"
+_REPLIES_AT_ONCE = 8
 _PROBE = "Zq0"  # a text that no template has of its own
 _QUESTION, _REPLY = Turn("user", "Hello"), Turn("assistant", _PROBE)
 _CALL = Turn("assistant", "", calls=(ToolCall("probe", {"text": _PROBE}, "call00001"),))
@@ -56,16 +57,21 @@ class Renderer:
         """The special tokens that end a reply, with and without a call of a tool."""
         found = {self._closing} if self._closing else set()
         with suppress(BadRecord):
-            text, reply = self.reply(Conversation([_QUESTION, _CALL]), 1)
+            [(text, reply)] = self.replies(Conversation([_QUESTION, _CALL]), [1])
             found.update(self._special.findall(text, 0, reply.end)[-1:] if reply.is_closed else ())
         return found
 
     def prompt(self, conversation: Conversation) -> str:
         return self._render(conversation, (len(conversation.turns), True))[0]
 
-    def reply(self, conversation: Conversation, at: int) -> tuple[str, Reply]:
-        """The text up to and with one reply. It starts with the prompt that the model gets at inference."""
-        prompt, whole = self._render(conversation, (at, True), (at + 1, False))
+    def replies(self, conversation: Conversation, turns: Sequence[int]) -> Iterator[tuple[str, Reply]]:
+        """For each of these turns, the text up to its end. That starts with the prompt that it gets at inference."""
+        for first in range(0, len(turns), _REPLIES_AT_ONCE):
+            some = turns[first : first + _REPLIES_AT_ONCE]
+            texts = iter(self._render(conversation, *(cut for at in some for cut in ((at, True), (at + 1, False)))))
+            yield from (self._reply(conversation, at, next(texts), next(texts)) for at in some)
+
+    def _reply(self, conversation: Conversation, at: int, prompt: str, whole: str) -> tuple[str, Reply]:
         if not whole.startswith(prompt):
             whole = prompt + self._after(prompt, conversation, at)
         if self._closing:

@@ -30,20 +30,19 @@ class TemplateChat(ChatFormat):
         self.template, self._renderer = template, Renderer(tokenizer, template, for_tools)
         self.stop_ids |= {tokenizer.special_ids[closing] for closing in self._renderer.closings()}
         # Any text may give the unknown token. The other special tokens stand in the ids as they do in the text.
-        anchors = {name: id_ for name, id_ in tokenizer.special_ids.items() if "unk" not in name.lower()}
-        self._anchor, self._anchor_ids = any_of(anchors), frozenset(anchors.values())
+        self._anchors = {name: id_ for name, id_ in tokenizer.special_ids.items() if "unk" not in name.lower()}
+        self._anchor = any_of(self._anchors)
         self._encode_short = functools.lru_cache(256)(tokenizer.encode_special)
 
     def encode(self, conversation: Conversation, note: Note = ignore) -> list[Encoded]:
         """One sample, unless the template rewrites a reply once the conversation goes on. Another then starts."""
         conversation = self._escaped(conversation)
         samples: list[tuple[str, list[Reply]]] = []
-        written = {}
-        for at in conversation.replies:
-            if at == 0:
-                note("a reply that opens its conversation has no prompt, and is only context", "")
-                continue
-            text, reply = self._renderer.reply(conversation, at)
+        written, turns = {}, conversation.replies
+        if turns[:1] == [0]:
+            note("a reply that opens its conversation has no prompt, and is only context", "")
+            del turns[0]
+        for at, (text, reply) in zip(turns, self._renderer.replies(conversation, turns), strict=True):
             goes_on = (
                 samples and text.startswith(samples[-1][0][: (end := samples[-1][1][-1].end)]) and end <= reply.start
             )
@@ -65,9 +64,12 @@ class TemplateChat(ChatFormat):
 
     def _encoded(self, text: str, replies: list[Reply]) -> Encoded:
         tokens = self.tokenizer.encode_special(text)
-        offsets = [special.start() for special in self._anchor.finditer(text)]
-        places = [place for place, id_ in enumerate(tokens) if id_ in self._anchor_ids]
-        offsets, places = ([0, *offsets], [0, *places]) if len(offsets) == len(places) else ([0], [0])
+        anchors = {special.start(): self._anchors[special[0]] for special in self._anchor.finditer(text)}
+        offsets, places = [0], [0]  # of each, in the text and in the tokens
+        if sum(map(tokens.count, set(anchors.values()))) == len(anchors):
+            for offset, id_ in anchors.items():
+                places.append(tokens.index(id_, places[-1] + (len(places) > 1)))
+                offsets.append(offset)
 
         def place_of(offset: int, *, rounds_up: bool) -> int:
             """Only the text since the last special token is encoded again. A token may lie across the offset."""

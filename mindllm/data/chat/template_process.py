@@ -8,6 +8,7 @@ import atexit
 import functools
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-MAX_SECONDS = 5.0  # of processor time, for one request
+MAX_SECONDS = 5.0  # of processor time, for one text
 MAX_BYTES = 1 << 30
 _OWN_CHARACTERS, _GROWTH = 100_000, 8  # what a template may write, besides and for each character that it is given
 _TODAY = datetime(2025, 1, 1)  # Rows must not depend on the day they were prepared.
@@ -39,20 +40,19 @@ class Declined(Exception):
 def render(source: str, variables: dict[str, Any], cuts: Sequence[tuple[int, bool]]) -> list[str]:
     """The template's text for each cut: so many of the messages, and whether to open a reply."""
     with _turn:
-        process, line = _process(os.getpid()), b""
+        process, answer = _process(os.getpid()), None
         try:
-            with suppress(BrokenPipeError):
-                process.stdin.write(json.dumps([source, variables, cuts, MAX_SECONDS]).encode() + b"\n")
-                process.stdin.flush()
-                line = process.stdout.readline()
+            with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
+                _send((source, pickle.dumps(variables), cuts, MAX_SECONDS), process.stdin)
+                answer = pickle.load(process.stdout)
         finally:
-            if not line:  # It died, or Ctrl-C came, and its answer would be taken for that of the next request.
+            if not answer:  # It died, or Ctrl-C came, and its answer would be taken for that of the next request.
                 _process.cache_clear()
                 _stop(process)
-    if not line:
+    if not answer:
         is_late = sys.platform != "win32" and process.returncode == -signal.SIGPROF
         raise Unusable(f"ran past its limit of {MAX_SECONDS:g} s" if is_late else f"crashed ({process.returncode})")
-    outcome, value = json.loads(line)
+    outcome, value = answer
     if outcome != "text":
         raise (Declined if outcome == "declined" else Unusable)(value)
     return value
@@ -78,32 +78,36 @@ def _serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
-    for line in sys.stdin.buffer:
-        source, variables, cuts, seconds = json.loads(line)
+    with suppress(EOFError):
+        while True:
+            _send(_answer(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+
+
+def _send(value: object, pipe: Any) -> None:
+    pipe.write(pickle.dumps(value))
+    pipe.flush()
+
+
+def _answer(source: str, pickled: bytes, cuts: Sequence[tuple[int, bool]], seconds: float) -> tuple[str, object]:
+    template, variables, texts = None, pickle.loads(pickled), []
+    most = _OWN_CHARACTERS + _GROWTH * (len(source) + len(pickled))
+    for count, opens in cuts:
         if sys.platform != "win32":
             signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal has no handler, and so ends the process.
-        messages = variables["messages"]
-        each = [variables | {"messages": messages[:count], "add_generation_prompt": opens} for count, opens in cuts]
-        answer = _answer(source, each, most=_OWN_CHARACTERS + _GROWTH * len(line))
-        sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
-        sys.stdout.buffer.flush()
-
-
-def _answer(source: str, variables: list[dict[str, Any]], most: int) -> tuple[str, object]:
-    template = None
-    try:
-        template = _compile(source)
-        texts = [template.render(each) for each in variables]
-    except MemoryError:
-        return "unusable", f"needs more than its limit of {MAX_BYTES >> 30} GiB of memory"
-    except Exception as error:  # A template can call any method of a string or a list.
-        if template:
-            return "declined", str(error)[:1000]
-        return "unusable", f"is broken at line {getattr(error, 'lineno', 1)}: {str(error)[:1000].rstrip('.')}"
-    if (longest := max(map(len, texts))) > most:
-        return "unusable", f"wrote {longest:,} characters, past its limit of {most:,} for this conversation"
-    if not all(text.isascii() or not _BROKEN.search(text) for text in texts):
-        return "declined", "it would write half of a surrogate pair, which is no character"
+        try:
+            template = template or _compile(source)
+            text = template.render(variables, messages=variables["messages"][:count], add_generation_prompt=opens)
+        except MemoryError:
+            return "unusable", f"needs more than its limit of {MAX_BYTES >> 30} GiB of memory"
+        except Exception as error:  # A template can call any method of a string or a list.
+            if template:
+                return "declined", str(error)[:1000]
+            return "unusable", f"is broken at line {getattr(error, 'lineno', 1)}: {str(error)[:1000].rstrip('.')}"
+        if len(text) > most:
+            return "unusable", f"wrote {len(text):,} characters, past its limit of {most:,} for this conversation"
+        if not text.isascii() and _BROKEN.search(text):
+            return "declined", "it would write half of a surrogate pair, which is no character"
+        texts.append(text)
     return "text", texts
 
 
@@ -117,7 +121,9 @@ def _compile(source: str) -> Any:
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     environment.globals.update(raise_exception=_decline, strftime_now=_TODAY.strftime)
     # transformers' own tag marks the replies, which are found here without it.
-    return environment.from_string(re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source))
+    template = environment.from_string(re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source))
+    template.globals = dict(template.globals)  # Copying Jinja's ChainMap takes longer than a short template.
+    return template
 
 
 def _decline(message: str) -> NoReturn:

@@ -2,9 +2,9 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
-import itertools
 import json
 import lzma
 import re
@@ -109,13 +109,13 @@ class TextFile:
         self.stream = io.TextIOWrapper(binary, encoding, errors="surrogateescape")
 
     def lines(self, first: int = 1) -> Iterator[str]:
-        for number in itertools.count(first):
-            line = self.stream.readline(MAX_RECORD_CHARACTERS + 1)
-            if not line:
-                return
+        read = functools.partial(self.stream.readline, MAX_RECORD_CHARACTERS + 1)
+        for number, line in enumerate(iter(read, ""), first):
             if len(line) > MAX_RECORD_CHARACTERS:
                 raise self._too_long(f"line {number}")
-            yield self._checked(line, number).removeprefix("\ufeff")  # Joined files keep a mark each.
+            if not line.isascii() or "\0" in line:
+                line = self._checked(line, number).removeprefix("\ufeff")  # Joined files keep a mark each.
+            yield line
 
     def whole(self) -> str:
         text = self.stream.read(MAX_RECORD_CHARACTERS + 1)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pydantic_core import from_json
+
 from mindllm.config.data import FORMATS, Format
 from mindllm.data.formats import tables
 from mindllm.data.formats.decoding import Record, TextFile, encoding_of, unpacked
@@ -158,10 +160,17 @@ def _json_lines(lines: Iterator[tuple[int, str]]) -> Iterator[Record]:
     for number, line in lines:
         if line and not line.isspace():
             try:
-                value = _shallow(json.loads(line), line)
+                value = _shallow(_parsed(line), line)
             except (ValueError, RecursionError) as error:
                 value = BadRecord(_json_fault(error))
             yield Record("line", number, value)
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return from_json(line)
+    except (ValueError, TypeError):  # Python's parser is several times slower, but words its errors better.
+        return json.loads(line)
 
 
 def _unwrapped(path: Path, records: Iterator[Record], note: Note) -> Iterator[Record]:
@@ -194,7 +203,7 @@ def _table_in(path: Path, value: dict[str, Any], note: Note) -> list[Any] | None
 
 def _shallow(value: Any, source: str) -> Any:
     """`value`, or a BadRecord if it is nested too deeply."""
-    if source.count("[") + source.count("{") <= MAX_NESTING:
+    if len(source) <= 2 * MAX_NESTING or source.count("[") + source.count("{") <= MAX_NESTING:
         return value
     level = [value]
     for _ in range(MAX_NESTING):

@@ -85,7 +85,7 @@ def _detect(fields: Fields) -> Format:
 
 
 def _document(value: Any) -> str:
-    text = as_text(value, "text")
+    text = value if type(value) is str and value.isascii() else as_text(value, "text")
     return "" if text.isspace() else text
 
 

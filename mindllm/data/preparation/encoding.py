@@ -1,8 +1,10 @@
 """Records to samples that fit a row and have something to learn."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from mindllm.data.formats.conversations import Conversation
 from mindllm.data.formats.decoding import Record
 from mindllm.data.formats.fields import BadRecord, Note
 from mindllm.data.formats.schemas import Cloze, Example, texts
-from mindllm.data.preparation.packing import pieces
+from mindllm.data.preparation.packing import Samples, pieces
 from mindllm.data.preparation.reading import Chunk, Part, Stretch, examples, reject
 from mindllm.data.types import IGNORE, Origin, Report, Sample
 from mindllm.errors import UserError, brief
@@ -22,7 +24,8 @@ from mindllm.tokenizers import Tokenizer
 
 TOO_LONG = "longer than data.seq_length"
 SPELLED = "records spell these special tokens, which stay text unless data.parse_special_tokens is true"
-_BATCH_RECORDS, _BATCH_CHARACTERS = 512, 1 << 18
+_BATCH_CHARACTERS, _RECORD_CHARACTERS = 1 << 18, 100
+_Batch = list[tuple[Stretch, Record, Any]]
 
 
 class Encoder:
@@ -31,21 +34,16 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, vocab: int, start_id: int | None = None) -> None:
         self.tokenizer, self.data, self.vocab, self.start_id = tokenizer, data, vocab, start_id
 
-    def samples(self, chunk: Chunk, part: Part, report: Report) -> Iterator[Sample]:
-        note, is_checked = partial(report.note, chunk.source), self.vocab < self.tokenizer.vocab_size
-        for batch in _batches(examples(chunk, part, self.data, report)):
-            documents = iter(self._documents([example for *_, example in batch if isinstance(example, str)], note))
-            for stretch, record, example in batch:
-                if isinstance(example, str):
-                    origin, ids = Origin(stretch.file, record.number), next(documents)
-                    if not len(ids):
-                        report.drop("no text", record.place(stretch.path))
-                    found = pieces(ids, self.start_id, self.tokenizer.end_id, origin, self.data.seq_length)
-                else:
-                    found = self.dialogue(example, chunk, stretch, record, report)
-                if is_checked:
-                    self._check_ids(found, record.place(stretch.path))
-                yield from found
+    def samples(self, chunk: Chunk, part: Part, report: Report) -> Iterator[Samples]:
+        for stretch, batch in _batches(examples(chunk, part, self.data, report)):
+            if isinstance(batch[0][2], str):
+                found = self._documents(batch, chunk, report)
+            else:
+                each = [self.dialogue(example, chunk, stretch, record, report) for _, record, example in batch]
+                found = Samples.of(list(itertools.chain(*each))) if any(each) else None
+            if found:
+                self._check_ids(found, stretch.path, batch[0][1].unit)
+                yield found
 
     def dialogue(
         self, example: Conversation | Cloze, chunk: Chunk, stretch: Stretch, record: Record, report: Report
@@ -80,15 +78,26 @@ class Encoder:
     def _chat(self) -> ChatFormat:
         return chat_format(self.data, self.tokenizer)
 
-    def _documents(self, documents: list[str], note: Note) -> list[np.ndarray]:
-        encoded, search = self.tokenizer.encode_many(documents), self.tokenizer.special_pattern.search
-        for at in [at for at, text in enumerate(documents) if search(text)]:
-            self.count_spelled(documents[at], note)
+    def _documents(self, batch: _Batch, chunk: Chunk, report: Report) -> Samples | None:
+        (stretch, *_), records, documents = zip(*batch, strict=True)
+        tokenizer, encoded = self.tokenizer, self.tokenizer.encode_many(list(documents))
+        for at in itertools.compress(itertools.count(), map(tokenizer.special_pattern.search, documents)):
+            self.count_spelled(documents[at], partial(report.note, chunk.source))
             if self.data.parse_special_tokens:
-                ids = self.tokenizer.encode_special(documents[at])
-                ids = ids[ids[0] == self.start_id : len(ids) - (ids[-1] == self.tokenizer.end_id)]  # Each comes once.
+                ids = tokenizer.encode_special(documents[at])
+                ids = ids[ids[0] == self.start_id : len(ids) - (ids[-1] == tokenizer.end_id)]  # Each comes once.
                 encoded[at] = np.array(ids, np.int32)
-        return encoded
+        numbers = []
+        for record, length in zip(records, map(len, encoded), strict=True):
+            if length:
+                numbers.append(record.number)
+            else:
+                report.drop("no text", record.place(stretch.path))
+        if not numbers:
+            return None
+        return pieces(
+            list(filter(len, encoded)), stretch.file, numbers, self.start_id, tokenizer.end_id, self.data.seq_length
+        )
 
     def _conversation(
         self, conversation: Conversation, origin: Origin, report: Report, place: str, note: Note
@@ -119,22 +128,24 @@ class Encoder:
             report.cut(TOO_LONG, place)
         return [Sample(sample.tokens[:length], sample.labels[: length + 1], sample.origin)]
 
-    def _check_ids(self, samples: list[Sample], place: str) -> None:
-        largest = max((max(sample.tokens.max(), sample.labels.max()) for sample in samples), default=0)
-        if largest >= self.vocab:
+    def _check_ids(self, samples: Samples, path: Path, unit: str) -> None:
+        if len(outside := np.flatnonzero((ids := np.maximum(samples.tokens, samples.labels)) >= self.vocab)):
+            origin = Origin(*samples.origins[samples.lengths.cumsum().searchsorted(outside[0], "right")])
             raise UserError(
-                f"{place}: token id {largest} is outside the model's vocabulary of {self.vocab}. "
-                f"Use the model's own tokenizer, or set model.vocab to {self.tokenizer.vocab_size}."
+                f"{path}, {unit} {origin.record}: token id {ids[outside[0]]} is outside the model's vocabulary of "
+                f"{self.vocab}. Use the model's own tokenizer, or set model.vocab to {self.tokenizer.vocab_size}."
             )
 
 
-def _batches(found: Iterator[tuple[Stretch, Record, Example]]) -> Iterator[list[tuple[Stretch, Record, Example]]]:
-    """A tokenizer is quicker on many documents at once."""
-    batch, size = [], 0
-    for item in found:
-        batch.append(item)
-        size += len(item[2]) if isinstance(item[2], str) else _BATCH_CHARACTERS
-        if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _batches(found: Iterable[tuple[Stretch, Record, Example]]) -> Iterator[tuple[Stretch, _Batch]]:
+    """Of one stretch, and either documents or none."""
+    for (stretch, are_documents), group in itertools.groupby(found, lambda item: (item[0], type(item[2]) is str)):
+        batch, size = [], 0
+        for item in group:
+            batch.append(item)
+            size += len(item[2]) + _RECORD_CHARACTERS if are_documents else _BATCH_CHARACTERS // 64
+            if size >= _BATCH_CHARACTERS:
+                yield stretch, batch
+                batch, size = [], 0
+        if batch:
+            yield stretch, batch

@@ -1,7 +1,9 @@
-"""Samples to rows."""
+"""Samples to rows. They travel end to end in arrays, since a short document must cost little beside its tokenizing."""
 
 import bisect
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,29 +13,63 @@ from mindllm.data.types import IGNORE, Origin, PackedSequence, Sample
 WINDOW_ROWS = 1024  # Samples are packed this many rows' worth at a time, which bounds the memory.
 
 
-def pieces(document: np.ndarray, start_id: int | None, end_id: int, origin: Origin, seq_length: int) -> list[Sample]:
-    """A document with its start and end, cut to fit rows. Each piece predicts the first token of the next."""
-    if not len(document):
-        return []
-    first = int(start_id is not None)
-    ids = np.empty(first + len(document) + 2, np.int32)
-    ids[0] = start_id or 0
-    ids[first:-2], ids[-2], ids[-1] = document, end_id, IGNORE
-    found = [Sample((labels := ids[: seq_length + 1])[:-1], labels, origin)]
-    for start in range(seq_length, len(ids) - 2, seq_length):
-        labels = ids[start : start + seq_length + 1]
-        found.append(Sample(labels[:-1], np.append(np.int32(IGNORE), labels[1:]), origin))
-    return found
+class Samples(NamedTuple):
+    tokens: np.ndarray
+    labels: np.ndarray  # shifted
+    lengths: np.ndarray
+    openers: np.ndarray  # for each sample, what the last token before it in a row may predict: its first, or nothing
+    origins: np.ndarray  # an Origin for each
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "Samples":
+        tokens, labels, origins = zip(*samples, strict=True)
+        shifted, openers = np.concatenate([each[1:] for each in labels]), np.array([each[0] for each in labels])
+        return cls(np.concatenate(tokens), shifted, np.array(list(map(len, tokens))), openers, np.array(origins))
+
+    @classmethod
+    def joined(cls, batches: Sequence["Samples"]) -> "Samples":
+        return cls._make(map(np.concatenate, zip(*batches, strict=True)))
+
+    def take(self, chosen: np.ndarray) -> "Samples":
+        lengths, starts = self.lengths[chosen], (self.lengths.cumsum() - self.lengths)[chosen]
+        places = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+        return Samples(self.tokens[places], self.labels[places], lengths, self.openers[chosen], self.origins[chosen])
 
 
-def pack(samples: Iterable[Sample], data: DataConfig) -> Iterator[PackedSequence]:
-    """Rows of whole samples, none of which may be longer than a row."""
-    if not data.packing:
-        yield from (_join([sample], data) for sample in samples)
-        return
-    for window in _windows(samples, WINDOW_ROWS * data.seq_length):
-        for members in best_fit([len(sample.tokens) for sample in window], data.seq_length):
-            yield _join([window[i] for i in members], data)
+def pieces(
+    documents: Sequence[np.ndarray], file: int, records: Sequence[int], start_id: int | None, end_id: int, length: int
+) -> Samples:
+    """Documents with their starts and ends, cut to fit rows. Each piece predicts the first token of the next."""
+    opening, closing = np.array([] if start_id is None else [start_id], np.int32), np.array([end_id], np.int32)
+    tokens = np.concatenate([part for document in documents for part in (opening, document, closing)])
+    sizes = np.array(list(map(len, documents))) + len(opening) + 1
+    ends, labels = sizes.cumsum(), np.roll(tokens, -1)
+    labels[ends - 1] = IGNORE
+    if (is_alone := (sizes - 1) % length == 0).any():  # An end token would be a piece of its own, with no target.
+        tokens, labels = (np.delete(values, ends[is_alone] - 1) for values in (tokens, labels))
+        sizes -= is_alone
+    counts = -(-sizes // length)
+    earlier = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)  # pieces of the same document
+    lengths = np.minimum(np.repeat(sizes, counts) - earlier * length, length)
+    origins = np.tile(np.array(Origin(file, 0)), (len(lengths), 1))
+    origins[:, 1] = np.repeat(records, counts)
+    return Samples(tokens, labels, lengths, np.where(earlier, IGNORE, tokens[lengths.cumsum() - lengths]), origins)
+
+
+def pack(batches: Iterable[Samples], data: DataConfig) -> Iterator[PackedSequence]:
+    """Rows of whole samples, none of which may be longer than a row. Their origins are an array, as they are stored."""
+    for window in _windows(batches, WINDOW_ROWS * data.seq_length):
+        sizes = window.lengths.tolist()
+        rows = best_fit(sizes, data.seq_length) if data.packing else [[index] for index in range(len(sizes))]
+        tokens, labels, lengths, openers, origins = window.take(np.array(list(itertools.chain(*rows))))
+        firsts, starts = [0, *itertools.accumulate(map(len, rows))], np.append(0, lengths.cumsum())
+        if not data.eod_mask_loss:
+            followers = np.setdiff1d(np.arange(len(lengths)), firsts)
+            followers = followers[labels[starts[followers] - 1] == IGNORE]
+            labels[starts[followers] - 1] = openers[followers]
+        for first, last in itertools.pairwise(firsts):
+            row = slice(starts[first], starts[last])
+            yield PackedSequence(tokens[row], labels[row], lengths[first:last], origins[first:last])  # type: ignore[arg-type]
 
 
 def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -53,23 +89,16 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return sorted(map(sorted, groups))
 
 
-def _windows(samples: Iterable[Sample], tokens: int) -> Iterator[list[Sample]]:
-    window, size = [], 0
-    for sample in samples:
-        window.append(sample)
-        size += len(sample.tokens)
-        if size >= tokens:
-            yield window
-            window, size = [], 0
-    yield window
-
-
-def _join(samples: Sequence[Sample], data: DataConfig) -> PackedSequence:
-    lengths = np.array([len(sample.tokens) for sample in samples], np.int32)
-    labels = np.concatenate([sample.labels[1:] for sample in samples])
-    if not data.eod_mask_loss:
-        for end, following in zip(lengths.cumsum() - 1, samples[1:], strict=False):
-            if labels[end] == IGNORE:
-                labels[end] = following.labels[0]
-    tokens = np.concatenate([sample.tokens for sample in samples])
-    return PackedSequence(tokens, labels, lengths, [sample.origin for sample in samples])
+def _windows(batches: Iterable[Samples], tokens: int) -> Iterator[Samples]:
+    """Each ends with the sample that brings it to so many tokens."""
+    held, size = list[Samples](), 0
+    for batch in batches:
+        while size + len(batch.tokens) >= tokens:
+            count = batch.lengths.cumsum().searchsorted(tokens - size) + 1
+            head, batch = map(batch.take, np.split(np.arange(len(batch.lengths)), [count]))
+            yield Samples.joined([*held, head])
+            held, size = [], 0
+        held.append(batch)
+        size += len(batch.tokens)
+    if size:
+        yield Samples.joined(held)

@@ -52,7 +52,7 @@ class RowCounter:
     def write(self, folder: Path, number: int, rows: Iterable[PackedSequence], size: int) -> None:
         """`size` is that of the raw text, in bytes."""
         records = ({"tokens": row.tokens, "layout": _layout(row)} for row in map(self.add, rows))
-        page = max(_MAX_BYTES_A_POSITION * self.seq_length, size // 64)
+        page = max(_MAX_BYTES_A_POSITION * self.seq_length, size // 8)
         self._shards |= (written := mindrecord.write(folder / f"rows_{number:05}", _COLUMNS, records, page))
         self._checksums |= {file: _checksum(folder / file) for name in written for file in (name, f"{name}.db")}
 
@@ -120,8 +120,9 @@ def _layout(row: PackedSequence) -> np.ndarray:
     Most labels are the next token and are left out, which halves the files. Each further column would slow the writer.
     """
     odd = np.append(row.labels[:-1] != row.tokens[1:], True).nonzero()[0]
-    origins = list(itertools.chain.from_iterable(row.origins))
-    return np.concatenate([[len(row.lengths)], row.lengths, origins, odd, row.labels[odd]], dtype=np.int64)
+    return np.concatenate(
+        [[len(row.lengths)], row.lengths, np.ravel(row.origins), odd, row.labels[odd]], dtype=np.int64
+    )
 
 
 def _row(tokens: np.ndarray, layout: np.ndarray) -> PackedSequence:

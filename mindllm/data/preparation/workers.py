@@ -3,6 +3,7 @@
 The shards depend on the files and the settings, and not on the cores, so every machine makes the same rows.
 """
 
+import gc
 import math
 import signal
 from collections import deque
@@ -28,6 +29,7 @@ _BYTES_A_POSITION = 1024  # So a shard has some 256 rows or more, and its last, 
 _MAX_SENT_BYTES = 32 << 20  # of a shard whose records are sent to its worker
 _WHOLE_FILES = 16  # With this many, each worker reads files of its own, even those that cannot be split.
 _WORKER_MEMORY = 1 << 30
+_GC_OBJECTS = 1_000_000  # Samples hold no cycles, and looking for some among them takes a tenth of the time.
 _PENDING_PER_WORKER = 2
 _IDLE_SECONDS = 60  # after which the workers of a killed process end themselves
 _function: Callable[[Any], Any]  # in a worker
@@ -61,7 +63,7 @@ class ShardWriter:
     def write(self, numbered: tuple[int, list[Chunk]]) -> tuple[stored.RowCounter, int]:
         (number, chunks), data = numbered, self.encoder.data
         counter, size = stored.RowCounter(Report(), data.seq_length), sum(chunk.size for chunk in chunks)
-        samples = (sample for chunk in chunks for sample in self.encoder.samples(chunk, self.part, counter.report))
+        samples = (batch for chunk in chunks for batch in self.encoder.samples(chunk, self.part, counter.report))
         counter.write(self.folder, number, pack(samples, data), size)
         return counter.closed(), size
 
@@ -104,6 +106,7 @@ def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], most
 def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
+    gc.set_threshold(_GC_OBJECTS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
 
 
