@@ -18,7 +18,7 @@ from mindllm.formats import companions
 from mindllm.formats.arrays import BFLOAT16, InMemory, whole
 from mindllm.tokenizers import train_tokenizer
 from tests.checkpoint.test_hostile import edit
-from tests.checkpoint.toys import save_adapter
+from tests.checkpoint.toys import REFERENCES, save_adapter
 from tests.data.kit import write_lines
 from tests.data.test_chat import CHATML
 
@@ -155,3 +155,16 @@ def test_transformers_replies_and_stops_as_predict_does(base, cli, torch_python,
         cli("export", *forgetful, "--to", format_, "--out", out := base.parent / format_)
         command = [torch_python, "-c", GENERATE, out, base if format_ == "peft" else out]
         assert json.loads(subprocess.check_output(command)) == reply["token_ids"]
+
+
+def test_a_tokenizer_that_transformers_would_misread_gets_a_warning(base, caplog):
+    model = {"weights": str(REFERENCES / "models/qwen2"), "vocab": 302}
+    exported(job(base, model=model, tokenizer={"path": str(base)}))
+    assert "Load this one with LlamaTokenizer" in caplog.text
+
+
+def test_eval_prepares_only_what_it_scores(base, cli):
+    held_out = write_lines(base.parent / "held_out.jsonl", [{"text": "Hi Hello."}])
+    (file := base.parent / "run.yaml").write_text(mindllm.config.dump_config(job(base, data={"eval": str(held_out)})))
+    cli("eval", "--config", file)
+    assert [path.name.partition("-")[0] for path in base.parent.glob("run/data/[!.]*")] == ["held_out"]
