@@ -9,7 +9,7 @@ from mindllm import console, host, launch, runtime, storage
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import OpenModel
 from mindllm.data.chat import chat_format
-from mindllm.errors import UserError
+from mindllm.errors import RunError, UserError
 from mindllm.formats.companions import Prompting
 from mindllm.inference.overlap import PREDICTIONS, References
 from mindllm.inference.prompts import Message, Prompt, Prompter, Write, check_generation_layout, opened
@@ -40,6 +40,11 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: b
             console.write(f"{name}: {loss}")
         with console.phase(f"Evaluating {name}"):
             sources[name] = engine.score(rows, model.tokenizer) | {"tokens": rows.targets}
+        if not math.isfinite(sources[name]["loss"]):
+            raise RunError(
+                f"The loss on {name} is not finite. The weights in {_origin(model)} have diverged or are damaged"
+                + (", or need train.precision=fp32." if job.config.train.precision == "fp16" else ".")
+            )
     if references:
         generator = engine.generator(references.count, references.context)
         path = storage.local_path(job.config.output_dir) / PREDICTIONS

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from mindllm import checkpoint, console, data, host, planning, runtime, storage
 from mindllm.checkpoint import OpenModel
@@ -96,7 +97,7 @@ class Job:
 
     def newest_weights(self) -> checkpoint.Weights:
         """The newest checkpoint of the run if there is one, else `model.weights` with `lora.weights`."""
-        model, newest = self.config.model, checkpoint.latest_checkpoint(self.config.output_dir)
+        model, newest = self.config.model, checkpoint.latest_checkpoint(self.config.output_dir, reader=self)
         weights = checkpoint.open_start(self.config, newest)
         if weights is None:
             cause = f"{self.config.output_dir} holds no checkpoint. Train first, or name weights here."
@@ -146,6 +147,11 @@ class Job:
         for warning in self.warnings(model.architecture):
             logger.warning("%s.", warning)
         return data.prepare(config, model.tokenizer, model.architecture.vocab, rows_version=version, trains=trains)
+
+    def recorded_run(self) -> dict[str, Any]:
+        """What the newest checkpoint says of the run that this job continues, if it continues one."""
+        saved = checkpoint.history.complete_folders(self.config.output_dir).values()
+        return {} if self.config.checkpoint.resume == "never" else checkpoint.recorded_run(*reversed(saved))
 
     def warnings(self, arch: Architecture) -> list[str]:
         if (length := self.config.data.seq_length) <= arch.positions:
@@ -206,9 +212,7 @@ class Job:
         return replace(self, config=config.model_copy(update={"parallel": layout, "train": train}))
 
     def _rows_version(self) -> int:
-        saved = checkpoint.history.complete_folders(self.config.output_dir).values()
-        run = {} if self.config.checkpoint.resume == "never" else checkpoint.recorded_run(*reversed(saved))
-        return run.get("rows_version", 1) if run else data.ROWS_VERSION
+        return run.get("rows_version", 1) if (run := self.recorded_run()) else data.ROWS_VERSION
 
     def _require_sources(self) -> None:
         """A mistyped path should not wait for the weights. Rows that were prepared earlier do without their files."""

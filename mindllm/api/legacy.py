@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def migrate(
     if out is not None:
         storage.write_new(out, text)
     return Result(
-        text.rstrip() if out is None else f"Wrote {out}. Next: mindllm check --config {out}",
+        text.rstrip() if out is None else f"Wrote {out}. Next: mindllm check --config {shlex.quote(str(out))}",
         config=values,
         out=out and os.fspath(out),
         without_effect=[key for keys in translation.without_effect().values() for key in keys],

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -64,7 +65,9 @@ def init(recipe: str | None = None, *, out: str | os.PathLike[str] | None = None
     target = os.fspath(out or paths[name].name)
     storage.write_new(target, _standing_alone(paths[name]))
     written = [f"Wrote {path}" for path in (target, *write_missing(load_config(paths[name])))]
-    return Result("\n".join([*written, f"Edit {target}, then run: mindllm check --config {target}"]), out=target)
+    return Result(
+        "\n".join([*written, f"Edit {target}, then run: mindllm check --config {shlex.quote(target)}"]), out=target
+    )
 
 
 def quickstart(overrides: Sequence[str] = ()) -> Result:

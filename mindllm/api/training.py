@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mindllm import checkpoint, data, launch, planning, storage
 from mindllm.api.job import ConfigSource, Job
+from mindllm.errors import RunError
 from mindllm.result import Result
 
 
@@ -23,7 +24,12 @@ def show(
     model = job.open()
     prepared = job.prepare(model)
     shown = data.show(
-        prepared.train or next(iter(prepared.eval.values())), job.config, model.tokenizer, count=rows, step=step
+        prepared.train or next(iter(prepared.eval.values())),
+        job.config,
+        model.tokenizer,
+        count=rows,
+        step=step,
+        run=job.recorded_run(),
     )
     return Result(shown.summary(), **shown.as_json())
 
@@ -49,6 +55,8 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
             data.publish(settings)
         state = run_training(settings, output, model, prepared, resumed)
     folder = output.checkpoint_address(state.step)
+    if failure := state.failure():
+        raise RunError(f"{failure} The last checkpoint is {folder}")
     is_idle = resumed and resumed.step == state.step
     summary = f"{'The run ended at' if is_idle else 'Trained to'} step {state.step}. The checkpoint is {folder}"
     best = {}

@@ -128,6 +128,10 @@ def _values(weights: Weights, stored: StoredTensor, dtype: np.dtype) -> np.ndarr
     for part, values in zip(stored.parts, parts, strict=True):
         for block in row_blocks(part.shape):
             values[block] = weights.tensors[part.name].read(block)
+            if not np.isfinite(values[block]).all():
+                raise RunError(
+                    f"{part.name} in {weights.folder} is not finite. These weights have diverged or are damaged."
+                )
     return stored.join(parts)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mindllm import storage
@@ -24,8 +24,7 @@ def step_folder(output_dir: str | Path, step: int) -> Path:
 
 def step_folders(output_dir: str | Path) -> dict[int, Path]:
     """Finished or not, oldest first."""
-    folders = storage.children(storage.local_path(output_dir) / CHECKPOINTS)
-    return dict(sorted((int(f.name[5:]), f) for f in folders if re.fullmatch(r"step_\d+", f.name) and not f.is_file()))
+    return _by_step(storage.children(storage.local_path(output_dir) / CHECKPOINTS))
 
 
 def is_complete(folder: Path) -> bool:
@@ -47,7 +46,13 @@ def open_saved(folder: Path) -> Checkpoint:
 
 
 def complete_folders(output_dir: str | Path) -> dict[int, Path]:
-    return {step: folder for step, folder in step_folders(output_dir).items() if is_complete(folder)}
+    return _by_step(
+        file.parent for file in storage.files(storage.local_path(output_dir) / CHECKPOINTS, f"*/{MANIFEST}")
+    )
+
+
+def _by_step(folders: Iterable[Path]) -> dict[int, Path]:
+    return dict(sorted((int(f.name[5:]), f) for f in folders if re.fullmatch(r"step_\d+", f.name) and not f.is_file()))
 
 
 def verify_weights(checkpoint: Checkpoint) -> None:
@@ -57,11 +62,18 @@ def verify_weights(checkpoint: Checkpoint) -> None:
 
 
 def latest_checkpoint(
-    output_dir: str | Path, verify: Callable[[Checkpoint], None] = verify_weights
+    output_dir: str | Path, verify: Callable[[Checkpoint], None] = verify_weights, reader: object = None
 ) -> Checkpoint | None:
-    """The newest checkpoint that opens and that `verify` finds no damage in, with a warning for each newer one."""
+    """The newest checkpoint that opens and that `verify` finds no damage in, with a warning for each newer one.
+
+    No run on this disk prunes it while `reader` lives.
+    """
     damage = None
     for folder in reversed(step_folders(output_dir).values()):
+        if reader is not None:
+            storage.share(folder, reader)
+            if folder not in storage.children(folder.parent):  # It was pruned just now, so there is a newer one.
+                return latest_checkpoint(output_dir, verify, reader)
         try:
             checkpoint = open_saved(folder)
             verify(checkpoint)
@@ -82,11 +94,15 @@ def survivors(steps: Sequence[int], policy: CheckpointConfig) -> set[int]:
     return {*steps[-policy.keep :], *(step for step in steps if policy.keep_every and step % policy.keep_every == 0)}
 
 
-def prune(output_dir: str | Path, policy: CheckpointConfig, best_step: int | None) -> None:
-    folders = complete_folders(output_dir)
+def prune(folders: Mapping[int, Path], policy: CheckpointConfig, best_step: int | None) -> dict[int, Path]:
+    """Gives those that are left. One that is being read goes at a later save."""
+    left = dict(folders)
     for step in folders.keys() - survivors(list(folders), policy) - {best_step}:
-        storage.discard(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is never listed
-        storage.discard(folders[step])
+        with storage.unshared(folders[step]) as is_free:
+            if is_free:
+                storage.discard(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is never listed
+                storage.discard(left.pop(step))
+    return left
 
 
 def delete_unfinished(output_dir: str | Path) -> None:
@@ -96,14 +112,13 @@ def delete_unfinished(output_dir: str | Path) -> None:
 
 
 def set_aside_after(output_dir: str | Path, step: int) -> None:
-    """Make way for a run that continues from `step`."""
-    metrics = storage.local_path(output_dir) / METRICS
-    for saved, folder in step_folders(output_dir).items():
-        if saved > step:
-            taken = storage.children(folder.parent)
-            names = (folder.with_name(f"{folder.name}.abandoned-{n}") for n in itertools.count(1))
-            storage.move(folder, aside := next(name for name in names if name not in taken))
-            if storage.fetch(metrics).is_file():  # it is about to lose these steps
-                storage.copy_file(metrics, aside / METRICS)
-                storage.upload_and_delete(aside / METRICS)
-            logger.warning("Moved %s to %s. Delete it when you no longer need it.", folder.name, storage.address(aside))
+    """Make way for a run that continues from `step`. The metrics are about to lose the later steps."""
+    metrics, aside = storage.local_path(output_dir) / METRICS, None
+    taken = storage.children(metrics.with_name(CHECKPOINTS))
+    for folder in (folder for saved, folder in _by_step(taken).items() if saved > step):
+        names = (folder.with_name(f"{folder.name}.abandoned-{n}") for n in itertools.count(1))
+        storage.move(folder, aside := next(name for name in names if name not in taken))
+        logger.warning("Moved %s to %s. Delete it when you no longer need it.", folder.name, storage.address(aside))
+    if aside and storage.fetch(metrics).is_file():
+        storage.copy_file(metrics, aside / METRICS)
+        storage.upload_and_delete(aside / METRICS)

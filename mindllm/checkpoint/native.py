@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from mindllm.formats.arrays import (
     relative,
     shape_of,
     tile_exactly,
+    unreadable,
     whole,
 )
 from mindllm.formats.huggingface import parse_architecture
@@ -39,6 +39,7 @@ from mindllm.storage.parsing import Fields, wrap_errors
 MANIFEST = "manifest.json"
 VERSION = 3
 
+_MAX_NAME_BYTES = 255
 _FP32 = np.dtype(np.float32)
 _BLOCK_BYTES = 4 << 20  # each block of rows has a checksum, so a reader checks what it reads and no more
 
@@ -150,12 +151,13 @@ def write_manifest(
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Check the manifest and the size of every file. Slices are checked as they are read."""
     path = folder / MANIFEST
-    if not path.is_file():
+    if not storage.retried(path, path.is_file):
         raise DamagedFile(f"{folder} has no {MANIFEST}, so its save never finished or that file was deleted.")
     try:
         body = storage.read_json(path)
     except UserError as error:
-        raise DamagedFile(str(error)) from error
+        cause = error.__cause__
+        raise (unreadable(path, cause) if isinstance(cause, OSError) else DamagedFile(str(error))) from error
     version, expected = body.pop("version", None), body.pop("checksum", None)
     if isinstance(version, int) and version > VERSION:
         raise UserError(f"{path} has format version {version}, and this mindllm reads up to {VERSION}. Upgrade it.")
@@ -223,12 +225,12 @@ def _check_file(folder: Path, name: str, entry: _File) -> None:
     path = folder / name
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"{name} is outside its folder")
-    if not os.path.isfile(path):
+    if len(name.encode()) > _MAX_NAME_BYTES or not storage.retried(path, path.is_file):
         raise DamagedFile(f"{folder / brief(name)} is missing.")
-    if (size := path.stat().st_size) != entry.bytes:
+    if (size := storage.retried(path, path.stat).st_size) != entry.bytes:
         fault = "cut short" if size < entry.bytes else "too long"
         raise DamagedFile(f"{path} is {fault}: it has {size} bytes instead of {entry.bytes}.")
-    if entry.checksum is not None and checksum(path.read_bytes()) != entry.checksum:
+    if entry.checksum is not None and checksum(storage.retried(path, path.read_bytes)) != entry.checksum:
         raise DamagedFile(f"{path} does not match its checksum.")
 
 

@@ -54,6 +54,7 @@ class Saver:
         self._extras |= {**tokenizer.files, "config.yaml": dump_config(config).encode()}
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._saved: dict[int, Path] = {}
 
     def save(self, step: int, slices: Iterable[TensorSlice], state: dict[str, Any]) -> Path:
         """Start a save once the last has ended, and return its folder. The slices must be copies."""
@@ -90,9 +91,14 @@ class Saver:
         if self._rank == 0:
             try:
                 storage.delete_remote(*(part_marker(folder, rank) for rank in range(self._ranks)))
-                history.prune(self._config.output_dir, self._config.checkpoint, state.get("best_step"))
+                self._prune(step, folder, state.get("best_step"))
             except (OSError, RunError, UserError) as error:
                 logger.warning("Could not delete an old checkpoint: %s", error)
+
+    def _prune(self, step: int, folder: Path, best_step: int | None) -> None:
+        """The folders are listed only once, or each save would cost a bucket more requests than the last."""
+        saved, self._saved = self._saved or history.complete_folders(self._config.output_dir), {}
+        self._saved = history.prune(saved | {step: folder}, self._config.checkpoint, best_step)
 
     def _write_part(self, folder: Path, slices: list[TensorSlice]) -> None:
         write_part(folder, self._rank, slices)
@@ -158,7 +164,7 @@ def checkpoint_bytes(arch: Architecture, frozen: Sequence[str]) -> int:
 def check_space(
     config: Config, arch: Architecture, done: int, saves: Collection[int], keeps_best: bool = False
 ) -> None:
-    """`saves` are the steps to be saved after `done`. The peak comes with the last, before the oldest is pruned."""
+    """`saves` are the last ones after `done`. The peak comes with the very last, before the oldest is pruned."""
     if not saves:
         return
     folder, size = storage.local_path(config.output_dir), checkpoint_bytes(arch, config.train.freeze)

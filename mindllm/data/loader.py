@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,19 @@ def step_rows(rows: Dataset, config: Config, first_row: int, steps: int = 1) -> 
     size = config.train.global_batch
     places = np.arange(first_row, first_row + steps * size)
     return rows.order(places, config.seed if config.data.shuffle else None).reshape(steps, size)
+
+
+def batch_history(run: Mapping[str, Any]) -> list[list[int]]:
+    """Each global batch of a recorded run, after the steps and the rows that came before it."""
+    return list(run.get("batches") or [[0, 0, run["settings"]["train.global_batch"]]])
+
+
+def rows_of_step(rows: Dataset, config: Config, step: int, run: Mapping[str, Any]) -> np.ndarray:
+    """With the batch sizes that a recorded `run` has used, if there is one."""
+    history = batch_history(run) if run else [[0, 0, config.train.global_batch]]
+    steps, first_row, size = next(batch for batch in reversed(history) if batch[0] < step)
+    places = first_row + (step - 1 - steps) * size + np.arange(size)
+    return rows.order(places, config.seed if config.data.shuffle else None)
 
 
 def train_dataset(rows: Dataset, config: Config, *, first_row: int = 0, dp_rank: int) -> Any:

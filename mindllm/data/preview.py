@@ -1,7 +1,9 @@
 """Rows as a person wants to see them."""
 
 import itertools
+import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,12 @@ import numpy as np
 from mindllm.config.schema import Config
 from mindllm.data.collation import collate, loss_divisor
 from mindllm.data.dataset import Dataset
-from mindllm.data.loader import step_rows
+from mindllm.data.loader import rows_of_step
 from mindllm.data.sources import suffix
 from mindllm.data.types import IGNORE, PackedSequence
 from mindllm.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 OPEN, CLOSE = "⟦", "⟧"
 SPELLED_OPEN, SPELLED_CLOSE = "⌜", "⌝"
@@ -40,13 +44,23 @@ class Preview:
 
 
 def show(
-    rows: Dataset, config: Config, tokenizer: Tokenizer, *, count: int | None = None, step: int | None = None
+    rows: Dataset,
+    config: Config,
+    tokenizer: Tokenizer,
+    *,
+    count: int | None = None,
+    step: int | None = None,
+    run: Mapping[str, Any] = {},
 ) -> Preview:
-    """The first `count` rows unshuffled, or the rows of `step`, counted from 1 as in the metrics."""
+    """The first `count` rows unshuffled, or the rows of `step` in the recorded `run`, counted from 1."""
     if step is None:
         indices = rows.order(np.arange(min(count or 3, len(rows))), None)
     else:
-        (indices,) = step_rows(rows, config, (step - 1) * config.train.global_batch)
+        if run and run["data"] != rows.fingerprint:
+            logger.warning(
+                "The run in %s trained on other rows, since data or tokenizer have changed.", config.output_dir
+            )
+        indices = rows_of_step(rows, config, step, run)
     data = config.data.model_copy(update={"mask": "segments"})
     divisor = loss_divisor(rows.counts(indices), data)
     shown = []

@@ -51,7 +51,7 @@ def _trained(config: Config, vocab: int) -> Path:
             train_tokenizer(_texts(sources, data), vocab).save(partial)
         return {"train_vocab": vocab, "stamp": _stamp(sources)}
 
-    manifest = cache.make_once(folder, Trained, None, make)
+    manifest = cache.make_once(folder, Trained, make)
     if manifest.train_vocab != vocab:
         raise UserError(
             f"{folder} was trained with tokenizer.train_vocab: {manifest.train_vocab}. "

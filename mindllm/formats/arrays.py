@@ -12,6 +12,7 @@ from typing import Protocol
 import ml_dtypes
 import numpy as np
 
+from mindllm import storage
 from mindllm.errors import UserError
 from mindllm.spec.params import Region
 
@@ -26,6 +27,12 @@ Layout = Mapping[str, tuple[Shape, np.dtype]]  # of the tensors in a file, by na
 
 class DamagedFile(UserError):
     """A file of weights that is missing, cut short or not what its format says."""
+
+
+def unreadable(path: Path, error: OSError) -> UserError:
+    """A run goes back to an earlier checkpoint for damage. A lack of rights is none."""
+    kind = DamagedFile if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) else UserError
+    return kind(f"Cannot read {path}: {error.strerror}.")
 
 
 class Array(Protocol):
@@ -87,12 +94,16 @@ class FileArray:
         for length, stride in zip(values.shape[:split], strides, strict=False):
             starts = np.add.outer(starts, np.arange(length) * stride).ravel()
         target, run = raw_bytes(values), values.nbytes // max(len(starts), 1)
-        try:
+
+        def fill() -> None:
             with self.path.open("rb", buffering=0) as file:
                 for i, start in enumerate(starts.tolist()):
                     self._fill(file, target[i * run : (i + 1) * run], start)
+
+        try:
+            storage.retried(self.path, fill)
         except OSError as error:
-            raise DamagedFile(f"Cannot read {self.path}: {error.strerror}.") from error
+            raise unreadable(self.path, error) from error
         return values
 
     def _fill(self, file: RawIOBase, target: memoryview, start: int) -> None:

@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from filelock import FileLock, Timeout
 
 from mindllm import console, host
 from mindllm.errors import RunError, UserError
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 CLUSTER_TIMEOUT = 7200
 _HERE = Path(__file__).resolve().parent
 _START_SECONDS = 60
+_LOCK_SECONDS = 3.0  # a launcher that was just killed may take a moment to go
 _POLL_SECONDS = 0.05
 _TAIL_LINES = 40
 _PR_SET_CHILD_SUBREAPER = 36
@@ -67,7 +69,11 @@ def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path) -> No
     check_host()
     log_dir.mkdir(parents=True, exist_ok=True)
     running: dict[str, int] = {}  # process ids, by rank
-    with _adopting_orphans(), tempfile.TemporaryDirectory(prefix="mindllm-") as roll:
+    with (
+        _owning(log_dir, cluster.node_rank),
+        _adopting_orphans(),
+        tempfile.TemporaryDirectory(prefix="mindllm-") as roll,
+    ):
         try:
             with console.phase(f"Starting {len(cluster.local_ranks)} workers, with logs in {log_dir}"):
                 _run_msrun(cluster, arguments, log_dir, roll)
@@ -168,6 +174,24 @@ def _kill(pids: Sequence[int]) -> None:
             with suppress(ProcessLookupError):
                 kill(pid, signal.SIGKILL)
     psutil.wait_procs([psutil.Process(pid) for pid in pids], timeout=20)
+
+
+@contextmanager
+def _owning(log_dir: Path, node_rank: int) -> Iterator[None]:
+    """msrun empties the logs before any worker could find that another job has the folder."""
+    lock = FileLock(log_dir / f".launcher_{node_rank}.lock", fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise UserError(
+            f"Another job is running with its logs in {log_dir}. Stop it, or choose another folder."
+        ) from None
+    except OSError:  # This disk offers no locks, as rank 0 will say.
+        pass
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

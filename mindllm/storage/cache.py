@@ -35,6 +35,14 @@ def children(folder: Path) -> set[Path]:
     return {folder / url.removeprefix(f"{address(folder)}/").partition("/")[0] for url in _beneath(folder)}
 
 
+def files(folder: Path, pattern: str) -> set[Path]:
+    """Those that match within a folder. A bucket is listed once."""
+    if not url_of(folder):
+        return set(filter(Path.is_file, folder.glob(pattern)))
+    names = (url.removeprefix(f"{address(folder)}/") for url in _beneath(folder))
+    return {folder / name for name in names if matches(name.split("/"), pattern.split("/"))}
+
+
 def is_file(path: Path) -> bool:
     url = url_of(path)
     return url in store_of(url).list(url, url.__eq__) if url and url.count("/") > 2 else path.is_file()

@@ -3,22 +3,28 @@
 A file is put whole and never appended to, which is also all that an object store offers.
 """
 
+import errno
 import json
 import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from mindllm.errors import UserError
+from mindllm.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 1 << 30
 MAX_SMALL_BYTES = 256 << 20
+RETRY_SECONDS, _ATTEMPTS = 1.0, 6  # The pauses double: half a minute in all.
+_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)
+
+_T = TypeVar("_T")
 
 
 @contextmanager
@@ -59,9 +65,9 @@ def copy_file(source: Path, target: Path) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """The object that a JSON file holds."""
     try:
-        if path.stat().st_size > MAX_JSON_BYTES or not path.is_file():
+        if retried(path, path.stat).st_size > MAX_JSON_BYTES or not path.is_file():
             raise UserError(f"{path} is no regular file, or is larger than the limit of 1 GiB for JSON.")
-        return parse_json(path.read_bytes())
+        return parse_json(retried(path, path.read_bytes))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
@@ -84,6 +90,52 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def retried(path: Path, access: Callable[[], _T]) -> _T:
+    """A network disk can fail for a moment. That says nothing about the file, so it never passes for damage."""
+    import tenacity
+
+    def may_pass(error: BaseException) -> bool:
+        return isinstance(error, OSError) and error.errno in _PASSING
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        wait=tenacity.wait_exponential(RETRY_SECONDS),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        before_sleep=lambda _: logger.warning("Reading %s failed. Trying again.", path),
+    )
+    try:
+        return retrying(access)
+    except tenacity.RetryError as error:
+        cause = error.last_attempt.exception()
+        raise RunError(
+            f"Cannot read {path}, in {_ATTEMPTS} attempts: {cause}. Check the disk, and run this again."
+        ) from cause
+
+
+def share(folder: Path, reader: object) -> None:
+    """Holds a shared lock on a folder until `reader` is collected, where the system and the disk have such locks."""
+    with suppress(OSError, ImportError):
+        import fcntl
+
+        weakref.finalize(reader, os.close, descriptor := os.open(folder, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+@contextmanager
+def unshared(folder: Path) -> Iterator[bool]:
+    """Whether nobody shares the folder. If so, nobody can before the block ends."""
+    with ExitStack() as stack:
+        is_free = True
+        try:
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (OSError, ImportError) as error:
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
 
 
 def free_bytes(path: Path) -> int:

@@ -2,13 +2,14 @@
 
 import json
 import logging
+import mmap
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mindllm import extensions, storage
 from mindllm.config import Config
@@ -26,8 +27,16 @@ class MetricsLog:
         """Open the log after `last_step`. Later lines are from steps that will be run again, and are cut off."""
         self.path = path
         with path.open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(len(line) for line in file if _is_kept(line, last_step)))
+            file.truncate(_last_line(file, last_step)[1])
+
+    def amend(self, step: int, fields: Record) -> None:
+        """Adds to the last line, if it is that step's."""
+        with self.path.open("a+b") as file:
+            start, end = _last_line(file, step)
+            file.seek(start)
+            if start < end and (record := json.loads(file.read(end - start)))["step"] == step:
+                file.truncate(start)
+                file.write(json.dumps(finite(record | fields)).encode() + b"\n")
 
     def append(self, record: Record) -> None:
         with self.path.open("a", encoding="utf-8") as file:
@@ -37,6 +46,18 @@ class MetricsLog:
         """Before a save, so that no checkpoint outlives the lines of its steps in a power cut."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
+
+
+def _last_line(file: BinaryIO, last_step: int) -> tuple[int, int]:
+    """Where the last whole line up to that step starts and ends. Only the lines after it are read."""
+    if end := file.seek(0, os.SEEK_END):
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            while end:
+                start = content.rfind(b"\n", 0, end - 1) + 1
+                if _is_kept(content[start:end], last_step):
+                    return start, end
+                end = start
+    return 0, 0
 
 
 def _is_kept(line: bytes, last_step: int) -> bool:

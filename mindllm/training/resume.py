@@ -10,6 +10,7 @@ from mindllm.checkpoint import Checkpoint, DamagedFile, history, latest_checkpoi
 from mindllm.config import Config
 from mindllm.config.model import LoraConfig
 from mindllm.data import ROWS_VERSION
+from mindllm.data.loader import batch_history
 from mindllm.errors import RunError, UserError, listed
 from mindllm.mesh import Mesh
 from mindllm.spec.decoder import decoder_spec
@@ -121,14 +122,22 @@ def _refuse_own_checkpoint_as_weights(config: Config) -> None:
             )
 
 
-def identity(config: Config, schedule: Schedule, fingerprint: str, rows_version: int) -> dict[str, Any]:
+def identity(
+    config: Config, schedule: Schedule, fingerprint: str, rows_version: int, resumed: Checkpoint | None
+) -> dict[str, Any]:
     """What a checkpoint records about its run."""
+    batches = batch_history(resumed.state["run"]) if resumed else []
+    if not batches or batches[-1][2] != config.train.global_batch:
+        batches.append(
+            [resumed.step if resumed else 0, resumed.state["rows"] if resumed else 0, config.train.global_batch]
+        )
+    length = {"steps": schedule.steps, "warmup": schedule.warmup}
     return {
         "settings": _settings(config),
-        "steps": schedule.steps,
-        "warmup": schedule.warmup,
+        **length,
         "data": fingerprint,
         "rows_version": rows_version,
+        "batches": batches,
     }
 
 

@@ -134,6 +134,10 @@ class RunDir:
         if self._metrics:
             self._metrics.append(record)
 
+    def amend_log(self, step: int, fields: Record) -> None:
+        if self._metrics:
+            self._metrics.amend(step, fields)
+
     def save(self, state: TrainState, slices: Iterable[TensorSlice]) -> None:
         """Starts a save in the background."""
         if self._metrics:

@@ -52,6 +52,17 @@ class Schedule:
         policy = self.config.checkpoint
         return self.is_due(step, policy.every) or self.is_due(step, policy.keep_every)
 
+    def last_saves(self, done: int) -> list[int]:
+        """The saves after `done` that decide how many are held at once: the last ones, and those kept for good."""
+        policy, count, regular = self.config.checkpoint, self.config.checkpoint.keep + 2, list[int]()
+        if policy.every == "epoch":
+            period = max(self._epoch_steps, Fraction(1))
+            regular = [math.ceil(epoch * period) for epoch in range(1, int(self.steps / period) + 1)[-count:]]
+        elif policy.every:
+            regular = list(range(policy.every, self.steps, policy.every)[-count:])
+        kept = range(policy.keep_every, self.steps, policy.keep_every) if policy.keep_every else ()
+        return sorted(step for step in {*regular, *kept, self.steps} if step > done)
+
     def skips(self, step: int) -> bool:
         return any(step in steps for steps in self.config.train.skipped_ranges)
 

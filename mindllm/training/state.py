@@ -67,6 +67,7 @@ class TrainState:
     loss: float | None = None
     best_step: int | None = None  # of the highest accuracy on the first held-out source that has one
     best_accuracy: float = 0.0
+    owes_evaluation: bool = False  # A signal cannot wait for one, so the run that resumes makes it.
 
     @classmethod
     def at(cls, checkpoint: Checkpoint | None, config: Config) -> "TrainState":
@@ -75,13 +76,28 @@ class TrainState:
         saved = checkpoint.state
         same_precision = saved["run"]["settings"]["train.precision"] == config.train.precision
         scale = LossScale(**saved["scale"]) if same_precision else LossScale.initial(config.train)
-        best = {key: saved[key] for key in ("best_step", "best_accuracy") if key in saved}
-        return cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"], **best)
+        later = {key: saved[key] for key in ("best_step", "best_accuracy", "owes_evaluation") if key in saved}
+        return cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"], **later)
 
     def scored(self, accuracy: float | None) -> "TrainState":
+        state = replace(self, owes_evaluation=False)
         if accuracy is None or accuracy <= self.best_accuracy:
-            return self
-        return replace(self, best_step=self.step, best_accuracy=accuracy)
+            return state
+        return replace(state, best_step=self.step, best_accuracy=accuracy)
+
+    def failure(self) -> str | None:
+        """Why a run that ends here is no success."""
+        if not self.updates:
+            return (
+                f"none of the run's {self.step} steps changed the weights: each overflowed or was skipped. Check the "
+                "weights, train.grad_norm_limit, train.skip_steps and train.loss_scale.initial."
+            )
+        if self.scale.futile_steps > 1:
+            return (
+                f"the run has diverged: its last {self.scale.futile_steps} steps overflowed, which no lower loss scale "
+                "answers. Go back with checkpoint.resume and a lower optimizer.lr."
+            )
+        return None
 
     def after(self, result: StepResult, config: Config) -> "TrainState":
         moved = replace(self, step=self.step + 1, rows=self.rows + config.train.global_batch)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mindllm import console
 from mindllm.checkpoint import Checkpoint, OpenModel
@@ -36,12 +36,12 @@ def run_training(
     world, dataset, held_out = run_dir.world, data.train, HeldOut(data, model.tokenizer)
     assert dataset is not None
     schedule = Schedule(config, len(dataset))
-    run_identity = identity(config, schedule, dataset.fingerprint, data.rows_version)
+    run_identity = identity(config, schedule, dataset.fingerprint, data.rows_version, resumed)
     check_same_rows(run_dir, dataset.fingerprint)
     if resumed:
         check_data_and_length(config, resumed, run_identity)
     state = TrainState.at(resumed, config)
-    saves = list(filter(schedule.saves_after, range(state.step + 1, schedule.steps + 1)))
+    saves = schedule.last_saves(state.step)
     run_dir.begin(config, model, run_identity, state.step, saves, keeps_best=held_out.has_accuracy)
 
     def batches(state: TrainState) -> Iterator[Batch]:
@@ -58,7 +58,10 @@ def run_training(
             engine.compile()
         with console.phase("Loading weights"):
             engine.load(model.weights)
-        held_out.evaluate(engine, state.step, announce=True)  # the first time, it compiles
+        scores = held_out.evaluate(engine, state.step, announce=True)  # the first time, it compiles
+        if state.owes_evaluation:
+            run_dir.amend_log(state.step, scores)
+            state = state.scored(scores.get("eval_accuracy"))
         return Trainer(engine, batches, schedule, held_out, run_dir, notify).fit(state)
 
 
@@ -127,7 +130,9 @@ class Trainer:
                 if result.grad_norm > args.grad_norm_limit and not result.overflow:
                     logger.warning("Skipped step %d: its gradient norm is %.3g.", step, result.grad_norm)
 
-                if schedule.is_due(step, train.eval_every) and not result.stop:
+                if schedule.is_due(step, train.eval_every) and result.stop and step < schedule.steps:
+                    state = replace(state, owes_evaluation=True)
+                elif schedule.is_due(step, train.eval_every):
                     record |= self.held_out.evaluate(self.engine, step)
                     state = state.scored(record.get("eval_accuracy"))
                 self.run_dir.log(record)

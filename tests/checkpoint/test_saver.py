@@ -1,6 +1,7 @@
 import errno
 import os
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -114,3 +115,47 @@ def test_space_is_checked_for_the_peak(tmp_path, monkeypatch, policy, done, save
 
 def test_frozen_tensors_need_no_room_for_moments():
     assert 3 * checkpoint_bytes(STATE.architecture, ["*"]) == checkpoint_bytes(STATE.architecture, [])
+
+
+def test_a_checkpoint_that_is_being_read_is_pruned_only_afterwards(tmp_path):
+    savers, reader = make_savers(tmp_path, keep=1), threading.Event()
+    save(savers, 1)
+    checkpoint = latest_checkpoint(tmp_path, reader=reader)
+    save(savers, 2, 3)
+    assert_identical(contents(checkpoint, STATE_KINDS), STATE.values)
+    del reader
+    save(savers, 4)
+    assert list(history.step_folders(tmp_path)) == [4]
+
+
+def test_a_reader_that_comes_too_late_takes_the_next_checkpoint(tmp_path, monkeypatch, caplog):
+    savers, share, late = make_savers(tmp_path, keep=1), storage.share, [2]
+    save(savers, 1)
+    monkeypatch.setattr(storage, "share", lambda *given: (late and save(savers, late.pop()), share(*given)))
+    assert latest_checkpoint(tmp_path, reader=savers[0]).step == 2
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "weights-00000.safetensors", "tokenizer.json"])
+def test_a_disk_that_fails_is_tried_again_and_never_taken_for_damage(tmp_path, monkeypatch, name):
+    save(make_savers(tmp_path), 1, 2)
+    failures, open_file = [errno.ESTALE, errno.EIO], Path.open
+
+    def flaky(path, *given, **options):
+        if path.match(f"step_000002/{name}") and failures:
+            raise OSError(failures.pop(), "flaky")
+        return open_file(path, *given, **options)
+
+    monkeypatch.setattr(Path, "open", flaky)
+    monkeypatch.setattr("mindllm.storage.local.RETRY_SECONDS", 0)
+    assert (latest_checkpoint(tmp_path).step, failures) == (2, [])
+    failures += [errno.EIO] * 99
+    with pytest.raises(RunError, match="in 6 attempts"):
+        latest_checkpoint(tmp_path)
+
+
+def test_going_back_keeps_one_copy_of_the_metrics(tmp_path):
+    save(make_savers(tmp_path, keep=5), 1, 2, 3)
+    (tmp_path / "metrics.jsonl").write_text("lines")
+    history.set_aside_after(tmp_path, 0)
+    assert [copy.parent.name for copy in tmp_path.glob("checkpoints/*/metrics.jsonl")] == ["step_000003.abandoned-1"]

@@ -76,13 +76,22 @@ def test_rows_are_reused_until_their_files_change(tmp_path, corpus, monkeypatch)
         patch.delattr(builder, "ShardWriter")
         patch.delattr(mindrecord.Reader, "__getitem__")
         assert prepare(config).as_json() == first.as_json()
-    os.utime(corpus, (0, 0))
-    assert prepare(config).train.fingerprint == first.train.fingerprint
+        os.utime(corpus, (0, 0))
+        assert prepare(config).train.fingerprint == first.train.fingerprint
     write_documents(corpus, [[100 + i, 6] for i in range(10)])
     changed = prepare(config).train
     assert changed.fingerprint != first.train.fingerprint
     assert changed[0].tokens[1] == 6
-    assert len(folders(tmp_path)) == 1
+    assert len(folders(tmp_path)) == 2
+    assert first.train[0].tokens[1] == 5, "The rows changed under a run that had yet to open them."
+
+
+def test_a_file_that_changes_while_it_is_read_leaves_no_rows(tmp_path, corpus, monkeypatch):
+    write = mindrecord.write
+    monkeypatch.setattr(mindrecord, "write", lambda *given: (write(*given), write_documents(corpus, [[7]]))[0])
+    with pytest.raises(UserError, match="changed while it was read"):
+        prepare(configure(tmp_path, corpus))
+    assert folders(tmp_path) == []
 
 
 def test_a_prepared_folder_works_without_its_raw_files(tmp_path, corpus, caplog):
@@ -145,17 +154,18 @@ def test_skipping_bad_records_is_opt_in_and_counted(tmp_path):
     assert rows.report.reasons == {"a broken record": 2, "no text": 1}
 
 
-def test_a_full_disk_leaves_the_earlier_rows(tmp_path, corpus, monkeypatch):
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), RuntimeError("-----\n- C++ Call Stack")])
+def test_a_full_disk_leaves_the_earlier_rows(tmp_path, corpus, monkeypatch, error):
     def fail(stem, *_):
         stem.touch()
-        raise OSError(28, "No space left on device")
+        raise error
 
     config = configure(tmp_path, corpus)
     prepare(config)
     (folder,) = folders(tmp_path)
     write_documents(corpus, [[7]])
     monkeypatch.setattr(mindrecord, "write", fail)
-    with pytest.raises(RunError, match="No space left"):
+    with pytest.raises(RunError, match=r"^Cannot make .*(No space left|Free some space).*$"):
         prepare(config)
     assert folders(tmp_path) == [folder]
     assert prepare(configure(tmp_path, folder)).train[0].tokens[0] == 100

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from mindllm.checkpoint import latest_checkpoint
+from mindllm.errors import UserError
+from mindllm.launch import Cluster, supervisor
 from mindllm.spec.params import WEIGHTS
 from tests.api.results import assert_as_promised
 
@@ -183,3 +185,11 @@ def test_two_workers_train_and_resume_an_adapter_while_rank_0_runs_a_callback(
     steps = [f"{step} {loss}" for step, loss in enumerate(ours, 1)]
     assert diary.name == "diary_0"
     assert diary.read_text().splitlines() == ["start 0", *steps[:3], "end", "start 3", *steps[3:], "end"]
+
+
+def test_a_second_launcher_is_refused_before_it_touches_the_logs(tmp_path, monkeypatch, free_port):
+    (log := tmp_path / "worker_0.log").write_text("Step 1")
+    monkeypatch.setattr(supervisor, "_LOCK_SECONDS", 0)
+    with supervisor._owning(tmp_path, 0), pytest.raises(UserError, match="Another job is running"):
+        supervisor.run_workers(Cluster(2, master_port=free_port), ["-c", ""], tmp_path)
+    assert log.read_text() == "Step 1"

@@ -13,6 +13,8 @@ from mindllm.runtime.world import World
 from mindllm.spec.params import STATE_KINDS
 from mindllm.storage.clients import s3
 from mindllm.training.run_dir import RunDir
+from tests.checkpoint.test_saver import make_savers
+from tests.checkpoint.test_saver import save as save_with
 from tests.storage.buckets import KEY, SECRET, WEED
 from tests.storage.toy_saves import assert_newest_is, save
 
@@ -117,3 +119,12 @@ def test_wrong_credentials_are_refused_at_once_and_not_shown(bucket, line, cli, 
 def test_a_bucket_that_does_not_exist(bucket, tiny_recipe):
     with pytest.raises(UserError, match=r"404 NoSuchBucket\. Check the URL"):
         mindllm.check(tiny_recipe, [f"data.train={bucket.url}x/a.txt"])
+
+
+def test_a_late_save_makes_as_many_requests_as_an_early_one(bucket, line):
+    savers, counts = make_savers(bucket.url, keep_every=1), []
+    for step in range(1, 301):
+        line.requests.clear()
+        save_with(savers, step)
+        counts.append(len(line.requests))
+    assert counts[299] == counts[2]

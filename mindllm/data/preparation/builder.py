@@ -120,49 +120,54 @@ class _Preparer:
         return join([self._raw(raw, part), *parts] if raw else parts)
 
     def _raw(self, sources: Sequence[Source], part: Part) -> Dataset:
+        """The folder is named after the settings and the files' contents, so other rows never take its place."""
         data, tokenizer, is_old = self.data, self.tokenizer, self.rows_version == 1
         settings = {
             "sources": [[source.path, source.format or data.format] for source in sources],
             "chat_template": tokenizer.chat_template,
             **data.model_dump(include={"packing", "encoding", "chat_format", "skip_bad_records"}),
         }
-        old_folder = self._folder(sources[0].path, part, settings, 1)[0]
-        if not is_old or data.parse_special_tokens:
-            settings |= {
-                "parse_special_tokens": data.parse_special_tokens,
-                "tokenizer_settings": tokenizer.settings_digest,
-            }
-        folder, settings = self._folder(sources[0].path, part, settings, self.rows_version)
+        old_folder = self._folder(sources[0].path, part, settings, 1)[0]  # named after the settings alone
+        settings |= {"parse_special_tokens": data.parse_special_tokens, "tokenizer_settings": tokenizer.settings_digest}
+        stem, settings = self._folder(sources[0].path, part, settings, self.rows_version)
+        name = _name(", ".join(source.path for source in sources), part)
         try:
             located = [locate(source, data) for source in sources]
         except MissingSource as error:
-            if not (found := next((each for each in (folder, old_folder) if (each / MANIFEST).is_file()), None)):
+            made = [*self.root.glob(f"{stem.name}-*/{MANIFEST}"), *old_folder.glob(MANIFEST)]
+            if not made:
                 raise
-            logger.warning("%s is gone, so the rows prepared earlier in %s are used.", error.path, found)
-            return self._open(found)
+            newest = max(made, key=lambda manifest: manifest.stat().st_mtime_ns).parent
+            logger.warning("%s is gone, so the rows prepared earlier in %s are used.", error.path, newest)
+            return self._open(newest)
         files = [file for source in located for file in source.files]
         code = [extensions.module_file("formats", each.format) for each in located if each.format not in FORMATS]
-        state = stamp(files + code + [answers for file in files if (answers := chid.answers_file(file))])
-        name = _name(", ".join(source.path for source in sources), part)
+        inputs = files + code + [answers for file in files if (answers := chid.answers_file(file))]
+        state = stamp(inputs)
 
         def make(partial: Path) -> dict[str, Any]:
             encoder = Encoder(tokenizer, data, self.vocab, None if is_old else tokenizer.opening_id)
             with console.progress(f"Preparing {name}, bytes", sum(file.stat().st_size for file in files)) as advance:
                 counter = ShardWriter(encoder, part, partial).write_all(located, advance, as_one=is_old)
+            if stamp(inputs) != state:
+                raise UserError(f"{name} changed while it was read. Run this again once it is complete.")
             _require_targets(counter.report, name)
             logger.info("Prepared %s in %s", name, storage.address(folder))
-            return {"settings": settings, "stamp": state, "files": list(map(storage.address, files))} | counter.save(
-                partial
-            )
+            origin = {"settings": settings, "stamp": state, "files": list(map(storage.address, files))}
+            return origin | counter.save(partial)
 
         # Conversations would now come out otherwise, so an older run's rows are not made again for a new date.
-        if cache.make_once(folder, Written, None if is_old and not self.allows_changes else state, make).stamp != state:
-            logger.warning(
-                "%s may have changed. This run goes on with the rows that it began with, in %s. "
-                "To prepare them again, add checkpoint.allow_changes=true.",
-                name,
-                folder,
-            )
+        if is_old and not data.parse_special_tokens and (manifest := cache.find(old_folder, Written)):
+            if manifest.stamp == state:
+                return self._open(old_folder)
+            if not self.allows_changes:
+                message = (
+                    "%s may have changed. This run goes on with the rows that it began with. To make them again, %s"
+                )
+                logger.warning(message, name, "add checkpoint.allow_changes=true.")
+                return self._open(old_folder)
+        folder = stem.with_name(f"{stem.name}-{cache.content_digest(inputs, self.root)[:10]}")
+        cache.make_once(folder, Written, make)
         return self._open(folder)
 
     def _open(self, folder: Path) -> Dataset:
@@ -201,6 +206,7 @@ class _Preparer:
             str(file), part, settings | self.data.model_dump(include={"mindrecord"}, mode="json"), self.rows_version
         )
         state, names, name = stamp(files), [str(files[0])], _name(str(files[0]), part)
+        folder = folder.with_name(f"{folder.name}-{state[:10]}")
 
         def make(partial: Path) -> dict[str, Any]:
             if not isinstance(rows, mindrecord.ForeignRows):
@@ -213,7 +219,7 @@ class _Preparer:
                     advance()
             return {"settings": settings, "stamp": state} | counter.save(partial)
 
-        manifest = cache.make_once(folder, Tallied, state, make)
+        manifest = cache.make_once(folder, Tallied, make)
         if manifest.report.rows != len(rows):
             raise UserError(f"{folder} does not count the rows that {file} has. Delete that folder.")
         return stored.open_tallied(folder, manifest, rows.__getitem__, names, self.tokenizer.pad_id)

@@ -1,17 +1,19 @@
-"""Prepared folders and their `prepared.json`: made once, whole or not at all, and checked before they are reused."""
+"""Prepared folders and their `prepared.json`: made once, whole or not at all, and never changed afterwards."""
 
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from xxhash import xxh3_64_hexdigest
 
-from mindllm import storage
-from mindllm.data.sources import MANIFEST
+from mindllm import console, storage
+from mindllm.data.sources import MANIFEST, stamp
 from mindllm.data.types import Report
 from mindllm.errors import RunError, UserError, brief
 from mindllm.storage.parsing import Fields, wrap_errors
@@ -19,6 +21,7 @@ from mindllm.storage.parsing import Fields, wrap_errors
 logger = logging.getLogger(__name__)
 
 VERSION = 2
+_BLOCK_BYTES = 8 << 20
 
 
 class Manifest(Fields):
@@ -100,18 +103,26 @@ def read_manifest(folder: Path, kind: type[Kind]) -> Kind:
     return parse_manifest(storage.read_json(folder / MANIFEST), kind, folder)
 
 
-def make_once(folder: Path, kind: type[Kind], stamp: str | None, make: Callable[[Path], dict[str, Any]]) -> Kind:
-    """The manifest of `folder`. If it is absent or has another stamp, one process makes it while the others wait."""
+def find(folder: Path, kind: type[Kind]) -> Kind | None:
+    """The manifest of a folder that is here, or that an earlier job left in the bucket."""
+    if not (folder / MANIFEST).is_file():
+        with _lock(folder):
+            if not _download(folder):
+                return None
+    return read_manifest(folder, kind)
+
+
+def make_once(folder: Path, kind: type[Kind], make: Callable[[Path], dict[str, Any]]) -> Kind:
+    """The manifest of `folder`. If it is absent, one process makes it while the others wait."""
 
     def current() -> Kind | None:
-        manifest = read_manifest(folder, kind) if (folder / MANIFEST).is_file() else None
-        return manifest if manifest and stamp in (None, manifest.stamp) else None
+        return read_manifest(folder, kind) if (folder / MANIFEST).is_file() else None
 
     if manifest := current():
         return manifest
     partial = folder.with_name(f".{folder.name}.partial")
     with _lock(folder):
-        if manifest := current() or (current() if _download(folder, stamp) else None):
+        if manifest := current() or (current() if _download(folder) else None):
             return manifest
         try:
             storage.remove(partial)
@@ -121,23 +132,49 @@ def make_once(folder: Path, kind: type[Kind], stamp: str | None, make: Callable[
                 with file.open("r+b") as written:  # Windows syncs only a file that is open for writing.
                     os.fsync(written.fileno())
             storage.write_json(partial / MANIFEST, fields)
-            (folder / MANIFEST).unlink(missing_ok=True)
-            storage.remove(folder)
+            storage.remove(folder)  # which has no manifest
             partial.rename(folder)
         except (OSError, RuntimeError) as error:  # MindSpore reports a full disk as the latter.
-            raise RunError(f"Cannot make {folder}: {error}") from error
+            raise RunError(f"Cannot make {folder}: {_cause(error, partial)}") from error
         finally:
             storage.remove(partial)
     return parse_manifest(fields, kind, folder)
 
 
-def _download(folder: Path, stamp: str | None) -> bool:
-    """An earlier job may have left the folder in the bucket."""
+def _cause(error: Exception, folder: Path) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}."
+    free = storage.free_bytes(folder) / 1e6
+    return f"MindSpore could not write its files, and {free:,.0f} MB are free. Free some space, or change output_dir."
+
+
+def content_digest(files: Sequence[Path], notes: Path) -> str:
+    """Of the files' names and bytes. A file in `notes` keeps it while their sizes and dates stay."""
+    note = notes / f".{stamp(files)}.digest"
+    with suppress(OSError, ValueError):
+        return f"{int(note.read_text(), 16):016x}"
+    blocks = [(file, start) for file in files for start in range(0, file.stat().st_size + 1, _BLOCK_BYTES)]
+    try:
+        with console.phase("Reading the data", announce=False), ThreadPoolExecutor() as pool:
+            digest = xxh3_64_hexdigest(repr(list(pool.map(_block_digest, blocks))).encode())
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    with suppress(OSError):
+        storage.write_text(note, digest)
+    return digest
+
+
+def _block_digest(block: tuple[Path, int]) -> tuple[str, str]:
+    with block[0].open("rb") as file:
+        file.seek(block[1])
+        return block[0].name, xxh3_64_hexdigest(file.read(_BLOCK_BYTES))
+
+
+def _download(folder: Path) -> bool:
     with wrap_errors(storage.address(folder / MANIFEST), "Delete its folder from the bucket."):
         fields = storage.parse_json(storage.stored_bytes(folder / MANIFEST) or b"{}")
-    if fields.get("version") not in range(1, VERSION + 1) or stamp not in (None, fields.get("stamp")):
+    if fields.get("version") not in range(1, VERSION + 1):
         return False
-    (folder / MANIFEST).unlink(missing_ok=True)
     storage.pull(folder, last=MANIFEST)
     return True
 
