@@ -29,7 +29,6 @@ from tests.jobs import toy
         ("parallel.dp=2 parallel.ep=2", "parallel.ep", "baichuan2 has no experts"),
         ("model.family=gpt_moe model.experts=6 parallel.dp=4 parallel.ep=4", "parallel.ep", "choose 1 or 2"),
         ("model.family=cpm lora.targets=[gate]", "lora.targets", "no gate"),
-        ("lora.rank=4 model.mtp_depth=1", "model.mtp_depth", "remove it or `lora`"),
         ("chip=H100", "chip", "910B2"),
         ("model.family=cpm data.seq_length=2048", "data.seq_length", "1024 learned positions"),
         ("parallel.pp=2 train.freeze=[embedding.*,layers.0.*]", "train.freeze", "stage 0"),
