@@ -39,16 +39,9 @@ class Prompter:
         settings = config.generation
         if unknown := [id_ for id_ in settings.stop_ids if id_ >= arch.vocab]:
             raise UserError(f"generation.stop_ids: {unknown[0]} is outside the model's vocabulary of {arch.vocab}.")
-        self.tokenizer, self._format, self.stop_ids = (
-            prompting.tokenizer,
-            prompting.chat,
-            set(prompting.all_stop_ids(weights)),
-        )
-        self._positions, self._settings, self._parses_special = (
-            arch.positions,
-            settings,
-            config.data.parse_special_tokens,
-        )
+        self.tokenizer, self.stop_ids = prompting.tokenizer, set(prompting.all_stop_ids(weights))
+        self._format, self._parses_special = prompting.chat, config.data.parse_special_tokens
+        self._positions, self._settings = arch.positions, settings
 
     def encode(self, prompt: Prompt, name: str, earlier: Conversation = _NOTHING_SAID) -> list[int]:
         if self._format:

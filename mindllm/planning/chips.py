@@ -102,10 +102,8 @@ def find_chip(name: str) -> Chip:
 def chip_named(name: str) -> Chip | None:
     """The chip with this name, mindllm's or CANN's."""
     # People say 910B for the second generation, so only the full Ascend910B is taken for the first.
-    chips, soc_name = (
-        {key.upper(): chip for key, chip in known_chips().items()},
-        name.upper().replace("ASCEND", "Ascend"),
-    )
+    chips = {key.upper(): chip for key, chip in known_chips().items()}
+    soc_name = name.upper().replace("ASCEND", "Ascend")
     return chips.get(name.upper()) or (None if soc_name == "910B" else chip_of_soc(name) or chip_of_soc(soc_name))
 
 

@@ -40,6 +40,6 @@ def test_train_resume_evaluate_and_export(tiny_recipe, read_metrics, tmp_path):
 @pytest.mark.ci
 def test_a_merge_with_the_wrong_scale_is_caught(tmp_path):
     weights = open_start(Config(), open_checkpoint(save_adapter(tmp_path, toy_config("qwen2", {"alpha": 0.1}))))
-    arch = replace(weights.architecture, lora=replace(weights.architecture.lora, alpha=0.11))
+    arch = replace(weights.architecture, lora=weights.architecture.lora.model_copy(update={"alpha": 0.11}))
     with pytest.raises(RunError, match="logits differ from those of base and adapter"):
         check_merge(weights, merged := for_inference(replace(weights, architecture=arch)), merged)

@@ -12,7 +12,7 @@ from mindllm.api.job import Job
 from mindllm.checkpoint import latest_checkpoint
 from mindllm.compat.mindformers_keys import PET
 from mindllm.config.data import DataConfig, Source
-from mindllm.data import checks, preparation
+from mindllm.data import checks
 from mindllm.data.sources import locate
 from mindllm.errors import UserError
 from tests.checkpoint.toys import REFERENCES, assert_identical, contents, open_toy
@@ -60,7 +60,7 @@ def test_prepared_rows_and_the_tokenizer_outlive_the_disk(bucket, recipe, lose_d
     mindllm.prepare(recipe)
     assert "tokenizer.model" in bucket.names("run/tokenizer/")
     lose_disk()
-    monkeypatch.setattr(preparation, "encode", None)
+    monkeypatch.setattr("mindllm.data.preparation.builder.ShardWriter", None)
     monkeypatch.setattr("mindllm.data.vocabulary.train_tokenizer", None)
     assert mindllm.show(recipe) == shown
     folder = next(key for key in bucket.names() if key.startswith("run/data/train-")).rpartition("/")[0]

@@ -38,15 +38,14 @@ class TemplateChat(ChatFormat):
         """One sample, unless the template rewrites a reply once the conversation goes on. Another then starts."""
         conversation = self._escaped(conversation)
         samples: list[tuple[str, list[Reply]]] = []
-        written, turns = {}, conversation.replies
+        written, turns, so_far = {}, conversation.replies, ""
         if turns[:1] == [0]:
             note("a reply that opens its conversation has no prompt, and is only context", "")
             del turns[0]
         for at, (text, reply) in zip(turns, self._renderer.replies(conversation, turns), strict=True):
-            goes_on = (
-                samples and text.startswith(samples[-1][0][: (end := samples[-1][1][-1].end)]) and end <= reply.start
-            )
-            samples.append((text, [*(samples.pop()[1] if goes_on else ()), reply]))
+            earlier = samples.pop()[1] if samples and text.startswith(so_far, 0, reply.start) else []
+            samples.append((text, [*earlier, reply]))
+            so_far = text[: reply.end]
             written[at] = text[reply.start : reply.end]
         for kind in dict.fromkeys(_left_out(conversation, "".join(text for text, _ in samples), written)):
             note(LEFT_OUT, kind)

@@ -248,10 +248,8 @@ def _spelled_calls(message: Fields, value: Any) -> list[ToolCall]:
             raise BadRecord(f"a tool call must be an object with a `name`, or the JSON of one, not {describe(item)}")
         call = message.inner(item, "tool_calls")
         function = call.inner(structured(call.take("function")), "function") if call.filled("function") else call
-        name, arguments = (
-            function.text(function.required("name")),
-            function.take(function.filled("arguments", "parameters")),
-        )
+        name = function.text(function.required("name"))
+        arguments = function.take(function.filled("arguments", "parameters"))
         calls.append(ToolCall(name, structured(arguments) if is_filled(arguments) else {}, call.text("id")))
         call.take("type")
         for each in {id(call): call, id(function): function}.values():

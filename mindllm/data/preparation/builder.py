@@ -161,10 +161,11 @@ class _Preparer:
             if manifest.stamp == state:
                 return self._open(old_folder)
             if not self.allows_changes:
-                message = (
-                    "%s may have changed. This run goes on with the rows that it began with. To make them again, %s"
+                logger.warning(
+                    "%s may have changed. This run goes on with the rows that it began with. "
+                    "To make them again, add checkpoint.allow_changes=true.",
+                    name,
                 )
-                logger.warning(message, name, "add checkpoint.allow_changes=true.")
                 return self._open(old_folder)
         folder = stem.with_name(f"{stem.name}-{cache.content_digest(inputs, self.root)[:10]}")
         cache.make_once(folder, Written, make)

@@ -49,11 +49,8 @@ class Encoder:
         self, example: Conversation | Cloze, chunk: Chunk, stretch: Stretch, record: Record, report: Report
     ) -> list[Sample]:
         """The samples of a record that asks something and has its answer."""
-        origin, place, note = (
-            Origin(stretch.file, record.number),
-            record.place(stretch.path),
-            partial(report.note, chunk.source),
-        )
+        origin, place = Origin(stretch.file, record.number), record.place(stretch.path)
+        note = partial(report.note, chunk.source)
         try:
             if isinstance(example, Conversation):
                 self.count_spelled(example, note)
@@ -69,9 +66,8 @@ class Encoder:
 
     def count_spelled(self, example: Example, note: Note) -> None:
         if not self.data.parse_special_tokens:
-            for spelling in dict.fromkeys(
-                itertools.chain(*map(self.tokenizer.special_pattern.findall, texts(example)))
-            ):
+            found = map(self.tokenizer.special_pattern.findall, texts(example))
+            for spelling in dict.fromkeys(itertools.chain(*found)):
                 note(SPELLED, brief(spelling, 40))
 
     @cached_property
