@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -143,7 +143,7 @@ def _pieces(folder: Path) -> list[TensorSlice]:
 def write_sample_job(config: Config, arch: Architecture, folder: Path) -> Config:
     """Every step is in the warm-up and the loss scale keeps growing, so a card that ignores either is caught."""
     config, words = for_comparison(config), [f"w{n}" for n in range(min(arch.vocab, _MOST_WORDS) - 1)]
-    _write_weights(arch.bare(), config.seed, folder / "weights")
+    _write_weights(replace(arch, lora=None), config.seed, folder / "weights")
     _write_tokenizer(words, folder)
     random, steps = np.random.default_rng(config.seed), SAVED_STEPS[-1]
     for name, rows in (("train", steps * config.train.global_batch), ("eval", config.train.global_batch)):
