@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from mindllm.checkpoint import open_checkpoint, open_start
+from mindllm.checkpoint import for_inference, open_checkpoint, open_start
+from mindllm.checkpoint.transforms import in_stored_dtype
 from mindllm.config import Config
 from tests.markdown import blocks
 from tests.test_installation import Environment
@@ -83,9 +84,8 @@ def test_the_fine_tuned_model_is_the_same_in_transformers(installed, tmp_path, r
     run = tmp_path / "output/smollm2_lora"
     assert read_metrics(run)[-1]["eval_loss"] < 0.1
     unmerged = open_start(Config(), open_checkpoint(run / "checkpoints/step_000040"))
-    assert_transformers_agrees(torch_python, tmp_path / "merged", unmerged, tmp_path)
-
-
+    rounded = in_stored_dtype(for_inference(unmerged), unmerged)
+    assert_transformers_agrees(torch_python, tmp_path / "merged", rounded, tmp_path)
 @pytest.mark.prove
 def test_a_13b_job_is_planned_rehearsed_and_compiled_offline(installed, tmp_path):
     follow(PARTS[PREPARE], tmp_path, installed, HF_HUB_OFFLINE="1")
