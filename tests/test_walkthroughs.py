@@ -86,6 +86,8 @@ def test_the_fine_tuned_model_is_the_same_in_transformers(installed, tmp_path, r
     unmerged = open_start(Config(), open_checkpoint(run / "checkpoints/step_000040"))
     rounded = in_stored_dtype(for_inference(unmerged), unmerged)
     assert_transformers_agrees(torch_python, tmp_path / "merged", rounded, tmp_path)
+
+
 @pytest.mark.prove
 def test_a_13b_job_is_planned_rehearsed_and_compiled_offline(installed, tmp_path):
     follow(PARTS[PREPARE], tmp_path, installed, HF_HUB_OFFLINE="1")
