@@ -1,7 +1,6 @@
 """The files beside a model's tensors that tell other tools how to prompt it and when to stop. None is ever run."""
 
 import json
-import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +15,6 @@ from mindllm.errors import RunError
 from mindllm.formats.huggingface import CONFIG
 from mindllm.storage.local import read_small_files
 from mindllm.tokenizers import Tokenizer, load_tokenizer
-
-logger = logging.getLogger(__name__)
 
 SOURCE = "source"  # their folder within a checkpoint
 GENERATION = "generation_config.json"

@@ -9,7 +9,7 @@ from mindllm import console
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.data.formats.conversations import Conversation, Turn, read_conversation
-from mindllm.data.formats.fields import BadRecord, Fields
+from mindllm.data.formats.fields import BadRecord, RecordFields
 from mindllm.errors import UserError
 from mindllm.formats.companions import Prompting
 from mindllm.inference.generation import CHUNK, Generator
@@ -138,7 +138,7 @@ def _read(record: dict[str, Any], name: str) -> Conversation:
         logger.warning("%s: %s: %s.", name, cause, item)
 
     try:
-        return read_conversation(Fields(record, warn), has_messages=True)
+        return read_conversation(RecordFields(record, warn), has_messages=True)
     except BadRecord as error:
         raise UserError(f"{name}: {error}.") from error
 

@@ -84,9 +84,10 @@ class JsonTokenizer(Tokenizer):
         # The library sizes its tables by the largest id, and aborts the process if that fails.
         check_ids([*(token["id"] for token in added), *(vocab.values() if isinstance(vocab, dict) else ())])
         known, flags = {token["content"] for token in added}, ("single_word", "lstrip", "rstrip", "normalized")
+        named = dict.fromkeys(self._named_specials())
         for token in added:
-            token["special"] |= token["content"] in self._named_specials()
-        for spelling in dict.fromkeys(self._named_specials()):
+            token["special"] |= token["content"] in named
+        for spelling in named:
             if spelling not in known and isinstance(vocab, dict) and spelling in vocab:
                 added.append(
                     {"id": vocab[spelling], "content": spelling, "special": True} | dict.fromkeys(flags, False)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from mindllm.data.formats.fields import BadRecord, Fields, as_flag, as_text, describe, is_filled, structured
+from mindllm.data.formats.fields import BadRecord, RecordFields, as_flag, as_text, describe, is_filled, structured
 from mindllm.errors import brief
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -71,7 +71,7 @@ class Conversation(NamedTuple):
             yield json.dumps(tool, ensure_ascii=False)
 
 
-def read_conversation(fields: Fields, has_messages: bool) -> Conversation:
+def read_conversation(fields: RecordFields, has_messages: bool) -> Conversation:
     """From a list of messages, or else from a prompt and a reply."""
     if media := fields.filled(*_MEDIA):
         raise BadRecord(f"its `{media}` belong to the conversation", _TEXT_ALONE)
@@ -105,14 +105,14 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return (found[1].strip("\n"), text[found.end() :].lstrip("\n")) if found else ("", text)
 
 
-def _exchange(fields: Fields) -> list[Turn]:
+def _exchange(fields: RecordFields) -> list[Turn]:
     prompt, reply = _prompt(fields), _turns(fields, fields.required(*REPLIES), "assistant")
     if len(reply) == 1 and not reply[0].reasoning:
         reply = [reply[0]._replace(reasoning=fields.text(fields.filled(*_REASONING)))]
     return prompt + reply
 
 
-def _prompt(fields: Fields) -> list[Turn]:
+def _prompt(fields: RecordFields) -> list[Turn]:
     turns = []
     for pair in fields.items("history"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -151,7 +151,7 @@ def _messages_in(value: Any) -> list[Any] | None:
     return items if is_chat else None
 
 
-def _turns(fields: Fields, name: str, role: Role) -> list[Turn]:
+def _turns(fields: RecordFields, name: str, role: Role) -> list[Turn]:
     """A field that holds messages, or the text of one turn in this `role`."""
     messages = fields.items(name) if name in MESSAGES else _messages_in(fields.take(name))
     if messages is None:
@@ -173,7 +173,7 @@ def _turns(fields: Fields, name: str, role: Role) -> list[Turn]:
     return turns
 
 
-def _turn(message: Fields, given: str) -> Turn:
+def _turn(message: RecordFields, given: str) -> Turn:
     if given not in _ROLES:
         raise BadRecord(f"unknown role {brief(repr(given))}; the known ones are {', '.join(_ROLES)}")
     role = _ROLES[given]
@@ -209,7 +209,7 @@ def _is_typed(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
 
 
-def _part(message: Fields, value: Any, role: Role) -> tuple[str, Any]:
+def _part(message: RecordFields, value: Any, role: Role) -> tuple[str, Any]:
     part = message.inner(value, "content")
     kind = part.text("type").removeprefix("input_").removeprefix("output_") or ("text" if "text" in part.values else "")
     if kind != "text" and not (role == "assistant" and kind in (*_REASONING, "tool_call")):
@@ -219,7 +219,7 @@ def _part(message: Fields, value: Any, role: Role) -> tuple[str, Any]:
     return kind, content
 
 
-def _is_trained(message: Fields, role: Role) -> bool:
+def _is_trained(message: RecordFields, role: Role) -> bool:
     weights = []
     for name in filter(message.filled, _WEIGHTS):
         value = message.take(name)
@@ -234,11 +234,11 @@ def _is_trained(message: Fields, role: Role) -> bool:
     return role != "assistant" or all(weight > 0 for weight in weights)
 
 
-def _calls(message: Fields, name: str | None) -> list[ToolCall]:
+def _calls(message: RecordFields, name: str | None) -> list[ToolCall]:
     return _spelled_calls(message, message.take(name)) if name else []
 
 
-def _spelled_calls(message: Fields, value: Any) -> list[ToolCall]:
+def _spelled_calls(message: RecordFields, value: Any) -> list[ToolCall]:
     """One call or a list, as JSON or its text, bare or in OpenAI's wrapping or between `<tool_call>` tags."""
     if isinstance(value, str) and re.fullmatch(r"\s*<tool_call>.*</tool_call>\s*", value, re.DOTALL):
         value = [structured(text) for text in re.split("</?tool_call>", value) if text.strip()]
@@ -257,14 +257,14 @@ def _spelled_calls(message: Fields, value: Any) -> list[ToolCall]:
     return calls
 
 
-def _tools(fields: Fields) -> list[dict[str, Any]]:
+def _tools(fields: RecordFields) -> list[dict[str, Any]]:
     tools = [structured(tool) for tool in fields.items(fields.filled("tools", "functions"))]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRecord("`tools` must be a list of objects, each the schema of a function")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _options(fields: Fields) -> Mapping[str, Any]:
+def _options(fields: RecordFields) -> Mapping[str, Any]:
     options = structured(fields.take(fields.filled("chat_template_kwargs"))) or {}
     if not isinstance(options, dict):
         raise BadRecord(f"`chat_template_kwargs` must be an object, not {describe(options)}")

@@ -30,7 +30,7 @@ class BadRecord(ValueError):
         return BadRecord, (str(self), self.remedy)
 
 
-class Fields:
+class RecordFields:
     """Names are read in any letter case, and a null is an empty field. `within` is what holds these fields."""
 
     def __init__(self, value: Any, note: Note, within: str = "") -> None:
@@ -70,11 +70,11 @@ class Fields:
             raise BadRecord(f"`{name}` must be a list, or the JSON of one, not {describe(value)}")
         return value if isinstance(value, list) else []
 
-    def inner(self, value: Any, name: str) -> "Fields":
-        return Fields(value, self.note, f"{self.within}{name}.")
+    def inner(self, value: Any, name: str) -> "RecordFields":
+        return RecordFields(value, self.note, f"{self.within}{name}.")
 
     def close(self) -> None:
-        if len(self._read) < len(self.values) or not self._read.issuperset(self.values):
+        if not self._read.issuperset(self.values):
             for name, value in self.values.items():
                 if name not in self._read and is_filled(value):
                     self.note(UNUSED, f"`{brief(self.within + name, 60)}`" if name else "a column with no name")

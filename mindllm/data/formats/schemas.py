@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mindllm import extensions
 from mindllm.config.data import FORMATS, Format
 from mindllm.data.formats.conversations import MESSAGES, PROMPTS, REPLIES, Conversation, read_conversation
-from mindllm.data.formats.fields import BadRecord, Fields, Note, as_text, ignore, is_filled
+from mindllm.data.formats.fields import BadRecord, Note, RecordFields, as_text, ignore, is_filled
 from mindllm.errors import listed
 
 KNOWN_FIELDS = frozenset({"text", "chosen", *MESSAGES, *PROMPTS, *REPLIES})
@@ -28,9 +28,9 @@ def interpret(record: Any, format_: Format, note: Note = ignore) -> Example:
         raise record
     if record is None:
         return ""
-    fields = Fields({"messages": record} if isinstance(record, list) and format_ in FORMATS else record, note)
+    fields = RecordFields({"messages": record} if isinstance(record, list) and format_ in FORMATS else record, note)
     if format_ not in FORMATS:
-        fields, format_ = Fields(_converted(record, format_), note), "auto"
+        fields, format_ = RecordFields(_converted(record, format_), note), "auto"
     example = _read(fields, _detect(fields) if format_ == "auto" else format_)
     fields.close()
     return example
@@ -42,7 +42,7 @@ def texts(example: Example) -> Iterable[str]:
     return [example] if isinstance(example, str) else example.texts()
 
 
-def _read(fields: Fields, format_: Format) -> Example:
+def _read(fields: RecordFields, format_: Format) -> Example:
     if format_ in ("text", "document"):
         return _document(fields.take(fields.required("text", "content")))
     if format_ in ("chid", "chid_zero_shot"):
@@ -61,7 +61,7 @@ def _converted(record: dict[str, Any], format_: Format) -> Any:
         raise BadRecord(str(error).rstrip(".")) from None
 
 
-def _detect(fields: Fields) -> Format:
+def _detect(fields: RecordFields) -> Format:
     # A table that merges several formats gives every record all the fields, so the filled ones come first.
     every = fields.values.keys()
     for names in ({name for name, value in fields.values.items() if is_filled(value)}, set(every)):
@@ -89,7 +89,7 @@ def _document(value: Any) -> str:
     return "" if text.isspace() else text
 
 
-def _cloze(fields: Fields) -> Cloze:
+def _cloze(fields: RecordFields) -> Cloze:
     passages, candidates = (
         [as_text(item, name) for item in fields.items(fields.required(name))] for name in ("content", "candidates")
     )
