@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Protocol
 
@@ -38,8 +38,9 @@ def enable(on: bool = True) -> None:
 def write(line: str) -> None:
     """Show one line, above the progress bar if there is one."""
     if _enabled:
-        sys.stderr.write(line + "\n")  # rich swaps this stream while a bar is up.
-        sys.stderr.flush()
+        with suppress(OSError):  # A launcher has to outlive a full disk.
+            sys.stderr.write(line + "\n")  # rich swaps this stream while a bar is up.
+            sys.stderr.flush()
 
 
 @contextmanager

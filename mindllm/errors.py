@@ -1,4 +1,4 @@
-"""The two ways in which a command fails, and what keeps their messages short."""
+"""The ways in which a command fails, and what keeps their messages short."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run or a check that failed although its input was valid."""
+
+
+class Unrecoverable(RunError):
+    """A failure that a restart would only repeat."""
 
 
 def brief(text: object, most: int = 200) -> str:

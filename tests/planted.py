@@ -12,6 +12,18 @@ from pathlib import Path
 import mindllm
 
 PACKAGE = Path(mindllm.__file__).parent
+_IS_REQUESTED = "__import__('mindllm.request').request.take()"
+_REQUEST = """
+import pathlib
+
+def take():
+    "Whether this process is the one that gets to delete the file `request`, beside the package."
+    try:
+        pathlib.Path(__file__).parents[1].joinpath("request").unlink()
+    except FileNotFoundError:
+        return False
+    return True
+"""
 FAULTS = {
     "gradients_mean": (r"gradients_mean=False", "gradients_mean=True"),
     "replicas counted twice in the norm": (r"\[1 / \(\w+\.replicas [^)]*\)", "[1"),
@@ -35,6 +47,14 @@ FAULTS = {
     "a wrong SwiGLU kernel": (r"return silu\((\w+)\) \* (\w+)\n", r"return silu(\2) * \1 * 2\n"),
     "LayerNorm's gradient with no epsilon": (r"auto_generate\.LayerNormV3 if", "ms.ops.LayerNorm if"),
     "a look-up's gradient in 16 bits": (r"\.requires_grad and \w+\.dtype != ms\.float32", ".requires_grad and False"),
+    "an HCCL call that fails on request": (
+        r"( +)(joins = request\[)",
+        rf"\1if {_IS_REQUESTED}: raise CardError('failed')\n\1\2",
+    ),
+    "a CPU's all-reduce that fails on request": (
+        r"( +)(return ops\.AllReduce\(\)\(Tensor)",
+        rf"\1if not self.chip and {_IS_REQUESTED}: raise RuntimeError('AllReduce failed')\n\1\2",
+    ),
 }
 
 
@@ -50,6 +70,7 @@ def plant(fault, package=PACKAGE):
 def with_faults(folder, *faults):
     """The environment in which `folder` holds the mindllm that is imported."""
     shutil.copytree(PACKAGE, folder / "mindllm")
+    (folder / "mindllm/request.py").write_text(_REQUEST)
     for fault in faults:
         path, text = plant(fault, folder / "mindllm")
         path.write_text(text)

@@ -28,7 +28,11 @@ _PHRASES = {
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False) -> Result:
     """Loss and perplexity of each held-out source, and accuracy on ChID. With `generate`, also ROUGE and BLEU."""
-    job = inference_job(config, overrides, generates=generate)
+    with inference_job(config, overrides, generates=generate).read_only() as job:
+        return _evaluate(job, generate)
+
+
+def _evaluate(job: Job, generate: bool) -> Result:
     model = job.open_newest()
     held_out = job.prepare(model, trains=False).eval
     if not held_out:

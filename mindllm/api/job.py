@@ -37,6 +37,7 @@ _ASSUMED_VOCAB = 32000
 class Job:
     config: Config
     origins: Origins
+    scratch: Path | None = None  # for what would otherwise be made in output_dir
 
     @classmethod
     def load(cls, source: ConfigSource, overrides: Sequence[str] = (), *, list_idle_keys: bool = False) -> "Job":
@@ -45,6 +46,12 @@ class Job:
         translation = translate(source, overrides)
         translation.report(in_full=list_idle_keys)
         return cls(translation.config, translation.origins)
+
+    @contextmanager
+    def read_only(self) -> Iterator["Job"]:
+        """For a command that only looks. It uses what output_dir holds, and keeps nothing that it has to prepare."""
+        with tempfile.TemporaryDirectory(prefix="mindllm-", ignore_cleanup_errors=True) as folder:
+            yield replace(self, scratch=Path(folder))
 
     def infer_architecture(self) -> tuple[Architecture | None, list[str]]:
         """The architecture, as far as it is known without downloading or training anything, and what was not seen.
@@ -97,7 +104,7 @@ class Job:
 
     def newest_weights(self) -> checkpoint.Weights:
         """The newest checkpoint of the run if there is one, else `model.weights` with `lora.weights`."""
-        model, newest = self.config.model, checkpoint.latest_checkpoint(self.config.output_dir, reader=self)
+        model, newest = self.config.model, checkpoint.history.share_latest(self.config.output_dir)
         weights = checkpoint.open_start(self.config, newest)
         if weights is None:
             cause = f"{self.config.output_dir} holds no checkpoint. Train first, or name weights here."
@@ -146,7 +153,9 @@ class Job:
         config, version = self.config, self._rows_version()
         for warning in self.warnings(model.architecture):
             logger.warning("%s.", warning)
-        return data.prepare(config, model.tokenizer, model.architecture.vocab, rows_version=version, trains=trains)
+        return data.prepare(
+            config, model.tokenizer, model.architecture.vocab, rows_version=version, trains=trains, scratch=self.scratch
+        )
 
     def recorded_run(self) -> dict[str, Any]:
         """What the newest checkpoint says of the run that this job continues, if it continues one."""
@@ -227,7 +236,7 @@ class Job:
 
     def _tokenizer(self, stored: Architecture | None, folder: Path | None) -> Tokenizer:
         family = self.config.model.family or (stored.family if stored else None)
-        return data.open_tokenizer(self.config, family, folder)
+        return data.open_tokenizer(self.config, family, folder, self.scratch)
 
     def _architecture(self, stored: Architecture | None, vocab: int | None) -> Architecture:
         with self.origins.placing("model"):

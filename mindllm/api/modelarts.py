@@ -12,7 +12,7 @@ from mindllm.api.training import launch_training, train
 from mindllm.config import Config
 from mindllm.config.data import Source
 from mindllm.data.sources import is_present
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 from mindllm.launch import modelarts
 from mindllm.result import Result
 
@@ -28,9 +28,12 @@ def boot(
     data_url: str | None = None,
     train_url: str | None = None,
     checkpoint_url: str | None = None,
+    max_restarts: str | None = None,
 ) -> Result:
     """Start msrun once for this node, unless this process is already one of msrun's."""
     launch.check_host()
+    if not (max_restarts or "0").isdecimal():
+        raise UserError(f"max_restarts is `{brief(max_restarts)}`. Give a whole number from 0 up.")
     node = modelarts.ModelArtsNode.here()
     if node.card and not launch.is_under_msrun():
         return Result("The process of this node's first card starts all its workers, so this one has nothing to do.")
@@ -48,11 +51,19 @@ def boot(
     if data_url:
         overrides += _data_settings(settings, data_url)
     if launch.is_under_msrun():
+        if max_restarts:
+            logger.warning("max_restarts has no effect where the platform runs msrun. Turn on its auto restart.")
         return train(config, overrides)
     modelarts.leave_cards_to_msrun()
     workers = node.cards and node.cards * node.nodes
     return launch_training(
-        config, overrides, workers=workers, nodes=node.nodes, node_rank=node.rank, master_addr=node.master_address()
+        config,
+        overrides,
+        workers=workers,
+        nodes=node.nodes,
+        node_rank=node.rank,
+        master_addr=node.master_address(),
+        max_restarts=int(max_restarts or 0),
     )
 
 

@@ -22,7 +22,11 @@ def write_report(paths: Sequence[str | os.PathLike[str]], *, out: str | os.PathL
         raise UserError(f"A page shows 1 to {page.MAX_RUNS} runs or files, not {len(names)}.")
     files, labels = list(map(_locate, names)), _labels(names)
     runs = [read_run(label, file) for label, file in zip(labels, files, strict=True) if file.suffix == ".jsonl"]
-    costs = [read_costs(label, file) for label, file in zip(labels, files, strict=True) if file.suffix != ".jsonl"]
+    costs = [
+        read_costs(label, storage.fetch(file))
+        for label, file in zip(labels, files, strict=True)
+        if file.suffix != ".jsonl"
+    ]
     content = page.render(", ".join(labels), runs, costs)
     target = storage.fetch(out)
     try:
@@ -37,7 +41,7 @@ def write_report(paths: Sequence[str | os.PathLike[str]], *, out: str | os.PathL
 
 def _locate(name: str) -> Path:
     for path in (storage.local_path(name), storage.local_path(name) / METRICS):
-        if os.path.isfile(storage.fetch(path)):
+        if storage.is_file(path):
             return path
     raise UserError(
         f"{name} is neither a file nor a folder with a {METRICS}. Give a run's output_dir, or a file with what "

@@ -2,13 +2,16 @@
 
 import itertools
 import logging
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mindllm import storage
-from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
+from mindllm.checkpoint.native import MANIFEST, TENSOR_FILES, Checkpoint, open_checkpoint
 from mindllm.config.training import CheckpointConfig
+from mindllm.errors import RunError, UserError
 from mindllm.formats.arrays import DamagedFile, row_blocks
 from mindllm.spec.params import STATE_KINDS
 
@@ -16,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
+_READ_ATTEMPTS = 5
 
 
 def step_folder(output_dir: str | Path, step: int) -> Path:
@@ -39,10 +43,22 @@ def is_unfinished(folder: Path) -> bool:
     return MANIFEST not in names and (has_parts or all(re.match(early, name) for name in names))
 
 
-def open_saved(folder: Path) -> Checkpoint:
-    """From a bucket, a checkpoint is downloaded only if it is complete."""
-    storage.pull(folder if is_complete(folder) else folder / MANIFEST)
-    return open_checkpoint(folder)
+def open_saved(folder: Path, *, shared: bool = False) -> Checkpoint:
+    """From a bucket, slices come as they are read. No run on this disk prunes a `shared` one while it is in use."""
+    if storage.url_of(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    lock = storage.SharedLock(folder) if shared else None
+    storage.pull(folder if is_complete(folder) else folder / MANIFEST, sparse=TENSOR_FILES)
+    return open_checkpoint(folder, lock)
+
+
+def drop_copies(output_dir: str | Path, but: Collection[Path] = ()) -> None:
+    """Free this node's disk of what it has downloaded of a run's checkpoints, unless another process is reading it."""
+    home = storage.local_path(output_dir) / CHECKPOINTS
+    for copy in set(home.glob("step_*")).difference(but) if storage.url_of(home) else ():
+        with storage.unshared(copy) as is_free:
+            if is_free:
+                storage.remove(copy)
 
 
 def complete_folders(output_dir: str | Path) -> dict[int, Path]:
@@ -62,22 +78,53 @@ def verify_weights(checkpoint: Checkpoint) -> None:
 
 
 def latest_checkpoint(
-    output_dir: str | Path, verify: Callable[[Checkpoint], None] = verify_weights, reader: object = None
+    output_dir: str | Path, verify: Callable[[Checkpoint], None] = verify_weights, before: float = math.inf
 ) -> Checkpoint | None:
-    """The newest checkpoint that opens and that `verify` finds no damage in, with a warning for each newer one.
+    """The newest checkpoint that opens and that `verify` finds no damage in, with a warning for each newer one."""
+    return _newest_sound(output_dir, lambda folder: _verified(open_saved(folder), verify), before)
 
-    No run on this disk prunes it while `reader` lives.
-    """
-    damage = None
-    for folder in reversed(step_folders(output_dir).values()):
-        if reader is not None:
-            storage.share(folder, reader)
-            if folder not in storage.children(folder.parent):  # It was pruned just now, so there is a newer one.
-                return latest_checkpoint(output_dir, verify, reader)
+
+def share_latest(output_dir: str | Path, verify: Callable[[Checkpoint], None] = verify_weights) -> Checkpoint | None:
+    """As `latest_checkpoint`, for a reader of a run that may be pruning. In a bucket, `verify` has to download it."""
+
+    def newest() -> int:
+        return max(complete_folders(output_dir), default=0)
+
+    def attempt(folder: Path) -> Checkpoint:
         try:
-            checkpoint = open_saved(folder)
-            verify(checkpoint)
-            return checkpoint
+            return _verified(open_saved(folder, shared=True), verify)
+        except UserError as error:
+            if newest() > seen:
+                raise _Overtaken from error
+            raise
+
+    for _ in range(_READ_ATTEMPTS):
+        seen = newest()
+        with suppress(_Overtaken):
+            return _newest_sound(output_dir, attempt)
+    raise RunError(
+        f"{_READ_ATTEMPTS} checkpoints of {output_dir} in a row were pruned before they had been downloaded. "
+        "Name one that checkpoint.keep_every keeps in model.weights."
+    )
+
+
+class _Overtaken(Exception):
+    """The run has saved again since the reader chose a checkpoint."""
+
+
+def _verified(checkpoint: Checkpoint, verify: Callable[[Checkpoint], None]) -> Checkpoint:
+    verify(checkpoint)
+    return checkpoint
+
+
+def _newest_sound(
+    output_dir: str | Path, open_sound: Callable[[Path], Checkpoint], before: float = math.inf
+) -> Checkpoint | None:
+    folders, damage = step_folders(output_dir), None
+    drop_copies(output_dir, but=folders.values())
+    for folder in (folders[step] for step in reversed(folders) if step < before):
+        try:
+            return open_sound(folder)
         except DamagedFile as error:
             logger.warning("Passing over checkpoint %s: %s", folder.name, error)
             damage = damage if is_unfinished(folder) else error
@@ -94,10 +141,13 @@ def survivors(steps: Sequence[int], policy: CheckpointConfig) -> set[int]:
     return {*steps[-policy.keep :], *(step for step in steps if policy.keep_every and step % policy.keep_every == 0)}
 
 
-def prune(folders: Mapping[int, Path], policy: CheckpointConfig, best_step: int | None) -> dict[int, Path]:
-    """Gives those that are left. One that is being read goes at a later save."""
+def prune(
+    folders: Mapping[int, Path], policy: CheckpointConfig, best_step: int | None, doubtful: Iterable[int]
+) -> dict[int, Path]:
+    """Gives those that are left, among them the last before each `doubtful` step. One that is being read goes later."""
     left = dict(folders)
-    for step in folders.keys() - survivors(list(folders), policy) - {best_step}:
+    good = {max((step for step in folders if step < doubt), default=None) for doubt in doubtful}
+    for step in folders.keys() - survivors(list(folders), policy) - good - {best_step}:
         with storage.unshared(folders[step]) as is_free:
             if is_free:
                 storage.discard(folders[step] / MANIFEST)  # first, so that a half-deleted checkpoint is never listed

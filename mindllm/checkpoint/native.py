@@ -37,6 +37,7 @@ from mindllm.spec.params import STATE_KINDS, WEIGHTS, Region, TensorSlice, Tenso
 from mindllm.storage.parsing import Fields, wrap_errors
 
 MANIFEST = "manifest.json"
+TENSOR_FILES = "*-[0-9][0-9][0-9][0-9][0-9].safetensors"
 VERSION = 3
 
 _MAX_NAME_BYTES = 255
@@ -148,8 +149,8 @@ def write_manifest(
         storage.remove(marker)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    """Check the manifest and the size of every file. Slices are checked as they are read."""
+def open_checkpoint(folder: Path, lock: storage.SharedLock | None = None) -> Checkpoint:
+    """Check the manifest and the size of every file. Slices are checked as they are read, and keep `lock` alive."""
     path = folder / MANIFEST
     if not storage.retried(path, path.is_file):
         raise DamagedFile(f"{folder} has no {MANIFEST}, so its save never finished or that file was deleted.")
@@ -170,7 +171,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         arch = parse_architecture(manifest.architecture)
         if arch.lora and manifest.base is None:
             raise ValueError("its adapter does not know its base")
-        arrays = _sharded_arrays(folder, arch, manifest)
+        arrays = _sharded_arrays(folder, arch, manifest, lock)
     return Checkpoint(
         architecture=arch,
         folder=folder,
@@ -184,17 +185,32 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 @dataclass(frozen=True)
 class _CheckedSlice(View):
+    """From a bucket, its file is sparse, and the checksums also tell which blocks are still to be downloaded."""
+
     source: FileArray
     entry: _Slice
+    lock: storage.SharedLock | None
 
     def read(self, region: Region) -> np.ndarray:
-        size = self.entry.block_rows
-        first, last = region[0].start // size, -(-region[0].stop // size)
-        blocks = (slice(first * size, min(last * size, self.shape[0])), *whole(self.shape[1:]))
-        values = self.source.read(blocks)
-        if _checksums(values, size) != self.entry.checksums[first:last]:
-            raise DamagedFile(f"{self.source.path} is damaged: {self.entry.name} does not match its checksum.")
+        size, path = self.entry.block_rows, self.source.path
+        rows = slice(region[0].start // size * size, min(-(-region[0].stop // size) * size, self.shape[0]))
+        blocks = (rows, *whole(self.shape[1:]))
+        unsound = self._unsound(values := self.source.read(blocks), rows.start)
+        if unsound and storage.url_of(path):
+            storage.pull_ranges(path, lambda: self._unsound(self.source.read(blocks), rows.start))
+            unsound = self._unsound(values := self.source.read(blocks), rows.start)
+        if unsound:
+            raise DamagedFile(f"{storage.address(path)} is damaged: {self.entry.name} does not match its checksum.")
         return values if blocks == region else values[relative(region, blocks)].copy()
+
+    def _unsound(self, values: np.ndarray, first_row: int) -> list[tuple[int, int]]:
+        """The offset in the file and the size of each block that does not match its checksum."""
+        size, row_bytes = self.entry.block_rows, values[:1].nbytes
+        return [
+            (self.entry.offset + block * size * row_bytes, min(size, self.shape[0] - block * size) * row_bytes)
+            for block, found in enumerate(_checksums(values, size), first_row // size)
+            if [found] != self.entry.checksums[block : block + 1]
+        ]
 
 
 def _key(tensor: TensorSlice) -> str:
@@ -234,7 +250,9 @@ def _check_file(folder: Path, name: str, entry: _File) -> None:
         raise DamagedFile(f"{path} does not match its checksum.")
 
 
-def _sharded_arrays(folder: Path, arch: Architecture, manifest: _Manifest) -> dict[tuple[str, str], Array]:
+def _sharded_arrays(
+    folder: Path, arch: Architecture, manifest: _Manifest, lock: storage.SharedLock | None = None
+) -> dict[tuple[str, str], Array]:
     specs, paths = saved_tensors(arch), {name: folder / name for name in manifest.files}
     tiles: dict[tuple[str, str], list[tuple[Region, Array]]] = {(WEIGHTS, name): [] for name in specs}
     for entry in manifest.slices:
@@ -246,7 +264,7 @@ def _sharded_arrays(folder: Path, arch: Architecture, manifest: _Manifest) -> di
         if entry.file not in paths or entry.offset + size > manifest.files[entry.file].bytes:
             raise ValueError(f"a slice of {entry.name} lies outside the checkpoint's files")
         stored = FileArray(paths[entry.file], [(entry.offset, size)], shape, _FP32)
-        tiles.setdefault((entry.kind, entry.name), []).append((region, _CheckedSlice(stored, entry)))
+        tiles.setdefault((entry.kind, entry.name), []).append((region, _CheckedSlice(stored, entry, lock)))
     if faulty := [
         f"{kind} of {name}"
         for (kind, name), found in tiles.items()

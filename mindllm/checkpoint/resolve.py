@@ -7,7 +7,7 @@ from typing import Any
 
 from mindllm import storage
 from mindllm.checkpoint import history
-from mindllm.checkpoint.native import MANIFEST, Checkpoint, open_checkpoint
+from mindllm.checkpoint.native import MANIFEST, TENSOR_FILES, Checkpoint
 from mindllm.checkpoint.transforms import adapt
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
@@ -51,7 +51,19 @@ def open_stored(name: str, model: ModelConfig) -> Weights:
 
 def newest_in(path: Path) -> Checkpoint | None:
     """`path` is a run's output folder, or its folder of checkpoints."""
-    return history.latest_checkpoint(_run_of(path), verify=lambda _: None)
+    return history.share_latest(_run_of(path), _download)
+
+
+def open_shared(folder: Path) -> Checkpoint:
+    """One whose run may still be pruning."""
+    _download(checkpoint := history.open_saved(folder, shared=True))
+    return checkpoint
+
+
+def _download(checkpoint: Checkpoint) -> None:
+    """At once, as no lock holds an object in a bucket. The moments stay there."""
+    if storage.url_of(checkpoint.folder):
+        history.verify_weights(checkpoint)
 
 
 def stored_architecture(name: str, model: ModelConfig) -> Architecture | None:
@@ -89,7 +101,7 @@ def _open_by_kind(path: Path, model: ModelConfig) -> Weights:
             raise UserError(f"model.weights: {path} is no known file of weights. {_KINDS}")
         path = path.parent
     if history.is_complete(path) or any(path.glob("weights-*.safetensors")):
-        return open_checkpoint(path)
+        return open_shared(path)
     if huggingface.holds_weights(path):
         return huggingface.open_folder(path, model)
     if mindformers.holds_ckpt(path):
@@ -105,7 +117,7 @@ def _open_by_kind(path: Path, model: ModelConfig) -> Weights:
 def fetch_weights(name: str) -> Path:
     """The path of a file or folder of weights, which is downloaded if it is in a bucket.
 
-    Of a run's output folder, `history` downloads the one checkpoint that it opens.
+    Of our own checkpoints, `history` downloads the weights of the one that it opens.
     """
     path = storage.local_path(name)
     if not storage.url_of(path):
@@ -116,7 +128,7 @@ def fetch_weights(name: str) -> Path:
     if path != folder and path.suffix == mindformers.SUFFIX:
         storage.pull(path, *(folder / pattern for pattern in FETCHED))
     elif storage.is_file(folder / MANIFEST):
-        storage.pull(folder)
+        storage.pull(folder, sparse=TENSOR_FILES)
     else:
         tensors = ["*.safetensors", f"*{mindformers.SUFFIX}", *_RANK_FOLDERS, *_STRATEGIES]
         if not storage.listing(folder / "*.safetensors"):

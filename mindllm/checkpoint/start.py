@@ -10,8 +10,15 @@ import numpy as np
 
 from mindllm import storage
 from mindllm.checkpoint import history
-from mindllm.checkpoint.native import Checkpoint, open_checkpoint
-from mindllm.checkpoint.resolve import fetch_weights, newest_in, open_stored, open_weights, stored_architecture
+from mindllm.checkpoint.native import Checkpoint
+from mindllm.checkpoint.resolve import (
+    fetch_weights,
+    newest_in,
+    open_shared,
+    open_stored,
+    open_weights,
+    stored_architecture,
+)
 from mindllm.checkpoint.transforms import adapt, adapted_architecture
 from mindllm.config.model import LoraConfig, ModelConfig
 from mindllm.config.schema import Config
@@ -159,7 +166,7 @@ def _adapter_path(name: str) -> Path:
 def _own_adapter(path: Path, model: ModelConfig) -> Checkpoint | None:
     if path.is_file() or peft.holds_adapter(path) or mindformers.holds_ckpt(path):
         return None
-    checkpoint = open_checkpoint(path) if history.is_complete(path) else newest_in(path)
+    checkpoint = open_shared(path) if history.is_complete(path) else newest_in(path)
     if checkpoint is None or checkpoint.base is None:
         raise UserError(
             f"lora.weights: {path} holds no adapter. Name a PEFT folder, a checkpoint of a run with LoRA, or a .ckpt."

@@ -109,6 +109,8 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument("--master-addr", metavar="HOST", help="default: MASTER_ADDR, else 127.0.0.1 on one node")
     launch.add_argument("--master-port", type=int, metavar="PORT", help="default: MASTER_PORT, else 8118")
     launch.add_argument("--rank-table", metavar="FILE", help="HCCL's rank table (default: RANK_TABLE_FILE)")
+    restarts = "after a fault, start again from the newest checkpoint, up to N times (default: 0)"
+    launch.add_argument("--max-restarts", type=int, default=0, metavar="N", help=restarts)
 
     report = bare_command("report", "write_report", "Draw runs, or the costs from `compile` and `plan`, on one page.")
     report.add_argument("paths", nargs="+", metavar="PATH", help="a run's output_dir, or a file of `--json` output")

@@ -12,7 +12,7 @@ from mindllm import launch
 from mindllm.cli import execute, scripts
 from mindllm.config.section import MAX_CARDS, MAX_INT
 from mindllm.errors import UserError, brief
-from mindllm.launch.supervisor import CLUSTER_TIMEOUT
+from mindllm.launch.processes import CLUSTER_TIMEOUT
 from mindllm.result import Result
 
 logger = logging.getLogger(__spec__.name)  # under `python -m`, __name__ is __main__

@@ -19,6 +19,7 @@ _FLAGS = {
     "data_url": "the training data, or the folder that holds the files that the config names",
     "train_url": "output_dir",
     "checkpoint_url": "model.weights",
+    "max_restarts": "how often the workers may start again after a fault",
 }
 _OVERRIDE = re.compile(r"\w+(\.\w+)+=")
 
@@ -26,12 +27,13 @@ _OVERRIDE = re.compile(r"\w+(\.\w+)+=")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="run_modelarts.py",
-        description="Train as a ModelArts job. Each value is a path or a URL, and may come from the environment.",
+        description="Train as a ModelArts job. A place is a path or a URL. Each value may come from the environment.",
         epilog="key.path=value and --key.path value override the file. Other flags are the platform's, and ignored.",
         allow_abbrev=False,
     )
     for name, text in _FLAGS.items():
-        parser.add_argument(f"--{name}", nargs="?", default=os.getenv(name) or os.getenv(name.upper()), help=text)
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        parser.add_argument(*spellings, nargs="?", default=os.getenv(name) or os.getenv(name.upper()), help=text)
     flags, rest = parser.parse_known_args(argv)
 
     def run() -> Result:

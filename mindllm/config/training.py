@@ -69,6 +69,11 @@ class TrainConfig(Section):
     """Steps whose data is passed over, such as `[1200-1260, 1300]`. They keep their numbers."""
     grad_norm_limit: Positive | None = None
     """A step whose gradient norm, before clipping, is above this changes nothing."""
+    max_rollbacks: Whole = 0
+    """How often the run may go back by itself after a [loss spike](training.md#divergence), and pass over its steps."""
+    hang_timeout: Positive | None = None
+    """Seconds without progress after which `launch` [ends the job](launch.md#dead-and-hung-ranks). Default: ten steps'
+    time, and at least 120."""
     callbacks: tuple[Annotated[str, AfterValidator(lambda name: extensions.known("callbacks", name))], ...] = ()
     """The names of [callbacks](extending.md#a-callback) that installed packages add."""
 

@@ -21,8 +21,10 @@ from mindllm.tokenizers.base import NoTokenizer
 logger = logging.getLogger(__name__)
 
 
-def open_tokenizer(config: Config, family: str | None, weights_folder: Path | None) -> Tokenizer:
-    """That of `tokenizer.path`, else the weights' own, else one trained on the data."""
+def open_tokenizer(
+    config: Config, family: str | None, weights_folder: Path | None, scratch: Path | None = None
+) -> Tokenizer:
+    """That of `tokenizer.path`, else the weights' own, else one trained on the data, in `scratch` if that is given."""
     path, vocab = config.tokenizer.path, config.tokenizer.train_vocab
     if path:
         return load_tokenizer(fetch_tokenizer(path), family)
@@ -32,16 +34,16 @@ def open_tokenizer(config: Config, family: str | None, weights_folder: Path | No
             logger.info("No tokenizer is trained, because the weights in %s have their own.", weights_folder)
         return tokenizer
     if vocab:
-        return load_tokenizer(_trained(config, vocab), family)
+        return load_tokenizer(_trained(config, vocab, scratch), family)
     if (end_id := config.data.mindrecord.end_id) is not None:
         return NoTokenizer(end_id)
     lacking = f"{weights_folder} holds no tokenizer" if weights_folder else "There is no tokenizer"
     raise UserError(f"{lacking}. Set tokenizer.path, or tokenizer.train_vocab to train one on the data.")
 
 
-def _trained(config: Config, vocab: int) -> Path:
+def _trained(config: Config, vocab: int, scratch: Path | None) -> Path:
     """It is never trained again unasked, because checkpoints depend on its ids."""
-    data, folder = config.data, storage.local_path(config.output_dir) / "tokenizer"
+    data, folder = config.data, cache.place(storage.local_path(config.output_dir) / "tokenizer", scratch)
 
     def make(partial: Path) -> dict[str, object]:
         if folder.exists() and any(folder.iterdir()):

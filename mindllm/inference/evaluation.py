@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from mindspore import Tensor
 
+from mindllm import heartbeat
 from mindllm.config.schema import Config
 from mindllm.data import Batch, Dataset, eval_batches
 from mindllm.data.types import IGNORE
@@ -52,6 +53,7 @@ class Evaluator:
 
     def run(self, batch: Batch, objective: Objective = _HELD_OUT_LOSS) -> Tensor:
         """On this rank's share of a batch, which holds one micro-batch for each stage."""
+        heartbeat.beat()
         return self.cell(objective)(*map(Tensor, objective.encode(batch, self._ctx.micro_batches)))
 
     def __call__(self, rows: Dataset) -> float:

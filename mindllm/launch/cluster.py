@@ -26,8 +26,15 @@ class Cluster:
 
     @property
     def local_ranks(self) -> range:
+        return self.ranks_of(self.node_rank)
+
+    @property
+    def master_family(self) -> socket.AddressFamily:
+        return socket.getaddrinfo(self.master_addr, self.master_port, type=socket.SOCK_STREAM)[0][0]
+
+    def ranks_of(self, node: int) -> range:
         count = self.workers // self.nodes
-        return range(self.node_rank * count, (self.node_rank + 1) * count)
+        return range(node * count, (node + 1) * count)
 
     @classmethod
     def resolve(
@@ -97,13 +104,13 @@ class Cluster:
 
     def _check_master(self) -> None:
         try:
-            family, *_, address = socket.getaddrinfo(self.master_addr, self.master_port, type=socket.SOCK_STREAM)[0]
+            family = self.master_family
         except (socket.gaierror, UnicodeError):
             raise UserError(f"The master address {self.master_addr!r} does not resolve. Check --master-addr.") from None
         if self.node_rank > 0:
             return
         try:
-            socket.create_server(address, family=family).close()
+            socket.create_server((self.master_addr, self.master_port), family=family).close()
         except OSError as error:
             raise UserError(
                 f"Cannot listen on {self.master_addr}:{self.master_port}: {os.strerror(error.errno or 0)}. The master "

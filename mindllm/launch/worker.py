@@ -12,12 +12,14 @@ import time
 PR_SET_PDEATHSIG = 1
 
 
-def main(launcher: int, roll: str, command: "list[str]") -> None:
+def main(launcher: int, node: int, roll: str, command: "list[str]") -> None:
+    name = "scheduler" if os.environ["MS_ROLE"] == "MS_SCHED" else os.environ["RANK_ID"]
+    if name == "scheduler" and node:  # msrun gives one to every node on the master's machine.
+        return
     while os.getppid() != launcher:  # The launcher adopts this process when msrun exits.
         os.kill(launcher, 0)  # raises if the launcher has gone
         time.sleep(0.02)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    name = "scheduler" if os.environ["MS_ROLE"] == "MS_SCHED" else os.environ["RANK_ID"]
     # A batch system may signal every process, and the ranks need the scheduler until they have saved.
     if name == "scheduler":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -26,4 +28,4 @@ def main(launcher: int, roll: str, command: "list[str]") -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])

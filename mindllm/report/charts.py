@@ -77,6 +77,7 @@ class LineChart(NamedTuple):
     y: Axis
     lines: list[Line]
     marks: dict[int, list[float]]
+    marked: str = ""
 
 
 def line_chart(

@@ -32,6 +32,7 @@ _TITLES = {
     "expert_load": "Load of the {} expert (1 is even)",
 }
 _LOG_BASES = {"loss": 10, "eval_loss": 10, "eval_losses": 10, "mtp_losses": 10, "grad_norm": 10, "loss_scale": 2}
+_MARKS = {"loss": "rollback", "loss_scale": "overflow"}
 Table = dict[str, list[str]]  # for each heading, a cell a run
 
 
@@ -60,6 +61,7 @@ def render(title: str, runs: Sequence[Run], costs: Sequence[Costs]) -> bytes:
 class RunsCompared(NamedTuple):
     names: list[str]
     figures: Table
+    findings: list[str]
     charts: list[LineChart]
     differing: Table
     shared: dict[str, str]
@@ -73,6 +75,7 @@ def compare(runs: Sequence[Run]) -> RunsCompared:
     return RunsCompared(
         [run.name for run in runs],
         {heading: [own[heading] for own in figures] for heading in figures[0]},
+        [f"{run.name}: {finding}." for run in runs for finding in _findings(run)],
         list(_charts(runs)),
         {key: [run.settings.get(key, "–" if run.settings else "?") for run in runs] for key in differing},
         {key: str(*values[key]) for key in keys if len(values[key]) == 1},
@@ -93,15 +96,27 @@ def _figures(run: Run) -> dict[str, str]:
         "Median tokens a second": number(float(np.median(rates))) if len(rates) else "–",
         "Overflows": f"{len(run.steps_with('overflow')):,}",
         "Skipped steps": f"{len(run.steps_with('skipped')):,}",
+        "Restarts": f"{run.goodput.restarts:,}" if run.goodput else "–",
+        "Lost steps": f"{run.goodput.lost_steps:,}" if run.goodput else "–",
+        "Goodput": f"{run.goodput.share:.1%}" if run.goodput else "–",
     }
+
+
+def _findings(run: Run) -> Iterator[str]:
+    for rollback in np.unique(run.values("rollback")):
+        steps = run.curves["rollback"].steps[run.values("rollback") == rollback]
+        yield f"rollback {rollback:.0f} passed over steps {steps[0]:,.0f} to {steps[-1]:,.0f}"
+    if run.goodput and run.goodput.slow_rank:
+        yield run.goodput.slow_rank
 
 
 def _charts(runs: Sequence[Run]) -> Iterator[LineChart]:
     x = Axis(0, max(1, *(run.last_step for run in runs)), whole=True)
     names = dict.fromkeys(name for run in runs for name in run.curves)
-    overflows = {index: steps for index, run in enumerate(runs) if len(steps := run.steps_with("overflow"))}
     for field, title in _TITLES.items():
         for name in (name for name in names if name.partition("/")[0] == field):
             curves = {index: run.curves[name] for index, run in enumerate(runs) if name in run.curves}
-            marks = overflows if field == "loss_scale" else {}
-            yield line_chart(title.format(name.partition("/")[2]), curves, x, _LOG_BASES.get(field), marks)
+            flag = _MARKS.get(field, "")
+            marks = {index: steps for index, run in enumerate(runs) if len(steps := run.steps_with(flag))}
+            chart = line_chart(title.format(name.partition("/")[2]), curves, x, _LOG_BASES.get(field), marks)
+            yield chart._replace(marked=flag)

@@ -16,12 +16,14 @@ from mindllm.config.document import Key, dotted, read_file
 from mindllm.data.formats.fields import BadRecord
 from mindllm.data.formats.records import read_records
 from mindllm.errors import UserError
+from mindllm.report.goodput import GOODPUT, Goodput, read_goodput
 from mindllm.storage.parsing import Fields, wrap_errors
 
 logger = logging.getLogger(__name__)
 
 MAX_STEPS = 10_000_000
 MAX_CURVES = 256
+INITIAL = "initial_"
 _LARGEST = float(np.finfo(np.float32).max)
 
 Figure = Annotated[float, AfterValidator(lambda value: value if abs(value) <= _LARGEST else None)] | None
@@ -40,6 +42,10 @@ class _Line(Fields):
     eval_loss: Figure = None
     eval_losses: dict[str, Figure] = Field(default_factory=dict)
     eval_accuracy: Figure = None
+    initial_eval_loss: Figure = None
+    initial_eval_losses: dict[str, Figure] = Field(default_factory=dict)
+    initial_eval_accuracy: Figure = None
+    rollback: int | None = Field(None, ge=1, le=2**53)
     mtp_losses: list[Figure] = Field(default_factory=list)
     balance_loss: Figure = None
     dropped_share: Figure = None
@@ -56,12 +62,13 @@ class Run:
     name: str
     curves: dict[str, Curve]
     settings: dict[str, str]
+    goodput: Goodput | None = None
 
     def values(self, name: str) -> np.ndarray:
         return self.curves[name].values if name in self.curves else np.empty(0)
 
     def steps_with(self, flag: str) -> np.ndarray:
-        steps, values = self.curves[flag]
+        steps, values = self.curves.get(flag) or np.empty((2, 0))
         return steps[values > 0]
 
     @property
@@ -70,20 +77,26 @@ class Run:
 
 
 def read_run(name: str, metrics: Path) -> Run:
-    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for line in _lines(metrics):
-        for curve, value in scalars(vars(line)).items():
-            points[curve].extend((line.step, value))
-        if len(points) > MAX_CURVES:
+    found: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for line in _lines(storage.fetch_copy(metrics)):
+        for step, values in points(vars(line)).items():
+            for curve, value in values.items():
+                found[curve].extend((step, value))
+        if len(found) > MAX_CURVES:
             cause = f"step {line.step} passes the limit of {MAX_CURVES} curves"
             raise UserError(f"{storage.address(metrics)}: {cause}. See this run in TensorBoard.")
-    if not points:
+    if not found:
         raise UserError(f"{storage.address(metrics)} holds no step yet. Let the run take one first.")
-    curves = {curve: Curve(*np.reshape(pairs, (-1, 2)).T) for curve, pairs in points.items()}
-    config = storage.fetch(metrics.with_name("config.yaml"))
+    curves = {curve: Curve(*np.reshape(pairs, (-1, 2)).T) for curve, pairs in found.items()}
+    config = storage.fetch_copy(metrics.with_name("config.yaml"))
     if not config.is_file():
-        logger.warning("%s is missing, so the page lacks the settings of %s.", storage.address(config), name)
-    return Run(name, curves, dict(_settings(read_file(config).values, ())) if config.is_file() else {})
+        logger.warning(
+            "%s is missing, so the page lacks the settings of %s.",
+            storage.address(metrics.with_name(config.name)),
+            name,
+        )
+    settings = dict(_settings(read_file(config).values, ())) if config.is_file() else {}
+    return Run(name, curves, settings, read_goodput(storage.fetch_copy(metrics.with_name(GOODPUT))))
 
 
 def _lines(path: Path) -> Iterator[_Line]:
@@ -117,6 +130,13 @@ def _settings(value: Any, key: Key) -> Iterator[tuple[str, str]]:
             yield from _settings(item, (*key, index))
     elif value:
         yield dotted(key), value if isinstance(value, str) else ", ".join(value)
+
+
+def points(record: Mapping[str, Any]) -> dict[int, dict[str, float]]:
+    """A line's figures by step. The first line also holds the evaluation at step 0."""
+    values = scalars(record)
+    initial = {name.removeprefix(INITIAL): values.pop(name) for name in list(values) if name.startswith(INITIAL)}
+    return ({0: initial} if initial else {}) | {record["step"]: values}
 
 
 def scalars(record: Mapping[str, Any]) -> dict[str, float]:

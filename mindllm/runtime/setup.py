@@ -21,7 +21,7 @@ from mindllm.runtime.world import World
 _log = logging.getLogger(__name__)
 
 _RECURSION_LIMIT = 10_000  # the compiler recurses through every layer
-_QUEUED_BATCHES = 4  # They take card memory outside the pool, and by default up to 2 GiB of it.
+QUEUED_BATCHES = 4  # They take card memory outside the pool, and by default up to 2 GiB of it.
 _ONCE_A_PROCESS = ("device_id", "max_memory_gb", "operator_timeout", "deterministic")
 
 
@@ -65,7 +65,7 @@ def prepare_environment(config: Config, workers: int | None = None) -> None:
     }
     for name, (chosen, default) in timeouts.items():
         os.environ[name] = str(chosen or os.environ.get(name, default))
-    os.environ.setdefault("MS_DATASET_SINK_QUEUE", str(_QUEUED_BATCHES))
+    os.environ.setdefault("MS_DATASET_SINK_QUEUE", str(QUEUED_BATCHES))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Where a process stands in its job."""
 
+import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -71,6 +72,18 @@ class World:
 
     def barrier(self) -> None:
         self.sum(0.0)
+
+    def time_matmul(self, size: int, seconds: float) -> float:
+        """The time of one square product on this rank's device alone, averaged over about `seconds`."""
+        import mindspore as ms
+
+        matrix = ms.Tensor(np.ones((size, size), np.float16 if self.chip else np.float32))
+        ends: list[float] = []
+        while len(ends) < 2 or ends[-1] - ends[0] < seconds:  # The first also copies the matrix.
+            product = ms.mint.matmul(matrix, matrix)
+            (ms.runtime.synchronize if self.chip else product.asnumpy)()  # A CPU has no stream to wait for.
+            ends.append(time.perf_counter())
+        return (ends[-1] - ends[0]) / (len(ends) - 1)
 
     def peak_memory(self) -> int:
         """The most bytes held so far: on the card, or by this process on CPU."""

@@ -14,7 +14,7 @@ from mindllm import console
 from mindllm.errors import RunError, UserError
 from mindllm.storage.clients import store_of
 from mindllm.storage.clients.base import Version
-from mindllm.storage.local import free_bytes, remove
+from mindllm.storage.local import free_bytes, remove, write_files
 from mindllm.storage.locations import Location, address, cache_folder, local_path, url_of
 
 _THREADS = 8
@@ -53,7 +53,7 @@ def stored_bytes(path: Path) -> bytes | None:
     if not ((url := url_of(path)) and is_file(path)):
         return None
     with scratch_folder() as scratch:
-        store_of(url).download(url, scratch / "copy")
+        download({url: scratch / "copy"})
         return (scratch / "copy").read_bytes()
 
 
@@ -65,21 +65,57 @@ def fetch(location: Location) -> Path:
     return path
 
 
-def pull(*patterns: Path, last: str | None = None) -> None:
+def fetch_copy(location: Location) -> Path:
+    """As `fetch`, but to another place than the cache path, where a run on this node may be writing a newer file."""
+    path = local_path(location)
+    if not url_of(path):
+        return path
+    copy = cache_folder() / "copies" / path.relative_to(cache_folder())
+    if (content := stored_bytes(path)) is not None:
+        write_files(copy.parent, {copy.name: content})
+    elif copy.is_file():
+        copy.unlink()
+    return copy
+
+
+def pull(*patterns: Path, last: str | None = None, sparse: str = "") -> None:
     """Download what is new, and drop what the bucket has lost. One process of a node copies while the others wait.
 
     A file appears only when it is whole, and bears its object's size and time, so there is no marker to go stale.
+    One whose name matches `sparse` gets the size alone, and `pull_ranges` fills it in.
     """
     if not url_of(patterns[0]):
         return
     prefix = _prefix(patterns)
+    with _downloading(prefix), _copier(prefix) as staging:
+        objects, present = _objects(patterns), on_disk(patterns)
+        for path in present.keys() - set(map(local_path, objects)):
+            path.unlink(missing_ok=True)
+        due = {url: version for url, version in objects.items() if present.get(local_path(url)) != version}
+        for url in [url for url in due if fnmatchcase(url.rpartition("/")[2], sparse)]:
+            (path := local_path(url)).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.truncate(due.pop(url).size)
+        _download(prefix, due, staging, last)
+
+
+def pull_ranges(path: Path, missing: Callable[[], Iterable[tuple[int, int]]]) -> None:
+    """Fill in a sparse file. `missing` gives starts and sizes, once no other process of this node is downloading."""
+    from filelock import FileLock
+
+    def fill(extent: tuple[int, int]) -> None:
+        with path.open("r+b") as file:
+            file.seek(extent[0])
+            file.write(store_of(url).read(url, *extent))
+
+    with _downloading(url := address(path)), FileLock(path.with_name(f".{path.name}.lock")):
+        _each(fill, missing())
+
+
+@contextmanager
+def _downloading(prefix: str) -> Iterator[None]:
     try:
-        with _copier(prefix) as staging:
-            objects, present = _objects(patterns), on_disk(patterns)
-            for path in present.keys() - set(map(local_path, objects)):
-                path.unlink(missing_ok=True)
-            due = {url: version for url, version in objects.items() if present.get(local_path(url)) != version}
-            _download(prefix, due, staging, last)
+        yield
     except OSError as error:
         raise UserError(
             f"Cannot download {prefix} to {error.filename or cache_folder()}: {error.strerror}. "
@@ -97,6 +133,10 @@ def upload_and_delete(*files: Path) -> None:
     if cached := {url: file for file in files if (url := url_of(file))}:
         with scratch_folder() as scratch:
             upload({url: file.rename(scratch / str(number)) for number, (url, file) in enumerate(cached.items())})
+
+
+def download(files: dict[str, Path]) -> None:
+    _each(lambda url: store_of(url).download(url, files[url]), files)
 
 
 def upload(files: dict[str, Path]) -> None:
@@ -158,7 +198,7 @@ def _copier(prefix: str) -> Iterator[Path]:
 
 
 def _download(prefix: str, due: dict[str, Version], staging: Path, last: str | None) -> None:
-    def download(url: str) -> None:
+    def fetch_whole(url: str) -> None:
         partial, path, version = staging / hashlib.sha256(url.encode()).hexdigest(), local_path(url), due[url]
         store_of(url).download(url, partial)
         if (found := partial.stat().st_size) != version.size:
@@ -178,8 +218,8 @@ def _download(prefix: str, due: dict[str, Version], staging: Path, last: str | N
     final = [url for url in due if url.rpartition("/")[2] == last]
     if due:
         with console.phase(f"Downloading {prefix}, {size / 1e6:,.0f} MB", announce=size > _QUIET_BYTES):
-            _each(download, due.keys() - final)
-            _each(download, final)
+            _each(fetch_whole, due.keys() - final)
+            _each(fetch_whole, final)
 
 
 def _delete(urls: Iterable[str]) -> None:

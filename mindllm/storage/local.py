@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 1 << 30
 MAX_SMALL_BYTES = 256 << 20
-RETRY_SECONDS, _ATTEMPTS = 1.0, 6  # The pauses double: half a minute in all.
+RETRY_SECONDS, _ATTEMPTS = 2.0, 6  # The pauses double: half a minute in all.
+LOCK_SECONDS = 3.0  # a job that was just killed may take a moment to go
 _PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)
 
 _T = TypeVar("_T")
@@ -94,15 +95,17 @@ def remove(path: Path) -> None:
 
 def retried(path: Path, access: Callable[[], _T]) -> _T:
     """A network disk can fail for a moment. That says nothing about the file, so it never passes for damage."""
+    try:
+        return access()  # Nearly always, and a large checkpoint takes millions of reads.
+    except OSError as error:
+        if not _may_pass(error):
+            raise
     import tenacity
 
-    def may_pass(error: BaseException) -> bool:
-        return isinstance(error, OSError) and error.errno in _PASSING
-
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
+        retry=tenacity.retry_if_exception(_may_pass),
         wait=tenacity.wait_exponential(RETRY_SECONDS),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS - 1),
         before_sleep=lambda _: logger.warning("Reading %s failed. Trying again.", path),
     )
     try:
@@ -114,13 +117,38 @@ def retried(path: Path, access: Callable[[], _T]) -> _T:
         ) from cause
 
 
-def share(folder: Path, reader: object) -> None:
-    """Holds a shared lock on a folder until `reader` is collected, where the system and the disk have such locks."""
-    with suppress(OSError, ImportError):
-        import fcntl
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _PASSING
 
-        weakref.finalize(reader, os.close, descriptor := os.open(folder, os.O_RDONLY))
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+@contextmanager
+def exclusive_lock(path: Path, refusal: Callable[[], str]) -> Iterator[bool]:
+    """Gives whether this disk has locks. One ends with its process, and forked children drop it."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=LOCK_SECONDS)
+    except Timeout:
+        raise UserError(refusal()) from None
+    except OSError:  # If the folder is read-only instead, the next write says so.
+        pass
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+class SharedLock:
+    """On a folder, for as long as this object lives, where the system and the disk have such locks."""
+
+    def __init__(self, folder: Path) -> None:
+        with suppress(OSError, ImportError):
+            import fcntl
+
+            weakref.finalize(self, os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 @contextmanager

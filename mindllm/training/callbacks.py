@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from mindllm import extensions, storage
 from mindllm.config import Config
-from mindllm.report.runs import scalars
+from mindllm.report.runs import points
 from mindllm.result import finite
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ class MetricsLog:
         """Open the log after `last_step`. Later lines are from steps that will be run again, and are cut off."""
         self.path = path
         with path.open("a+b") as file:
-            file.truncate(_last_line(file, last_step)[1])
+            file.seek(end := _last_line(file, last_step)[1])
+            self.lost_steps = sum(1 for _ in file)
+            file.truncate(end)
 
     def amend(self, step: int, fields: Record) -> None:
         """Adds to the last line, if it is that step's."""
@@ -83,7 +85,10 @@ class Callback:
     """Watches a run, on rank 0 alone."""
 
     def on_start(self, config: Config, step: int) -> None:
-        """`step` steps are done: 0, or the checkpoint's. Any later steps of an earlier attempt will be run again."""
+        """`step` steps are done: 0, or the checkpoint's. Any later steps of an earlier attempt will be run again.
+
+        A rollback ends each callback, and starts a new one.
+        """
 
     def on_step(self, metrics: dict[str, Any]) -> None:
         """After each step and its evaluation, with the fields of its line in `metrics.jsonl`."""
@@ -102,11 +107,14 @@ class TensorBoard(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         self._file = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{time.time():.6f}"))
         self._write(file_version="brain.Event:2")
-        self._write(step=step + 1, session_log={"status": "START"})  # Readers forget the steps from this one on.
+        self._write(
+            step=step and step + 1, session_log={"status": "START"}
+        )  # Readers forget the steps from this one on.
 
     def on_step(self, metrics: dict[str, Any]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars(metrics).items()]
-        self._write(step=metrics["step"], summary={"value": values})
+        for step, values in points(metrics).items():
+            summary = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+            self._write(step=step, summary={"value": summary})
 
     def on_end(self) -> None:
         self._file.close()

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import queue
+import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from mindllm.objectives import Inputs
 from mindllm.runtime._mindspore import communication_profile, open_queue
 from mindllm.runtime.compilation import compile_cache, cpu_fusion
 from mindllm.runtime.parameters import assign, compile_graph, read
+from mindllm.runtime.setup import QUEUED_BATCHES
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
@@ -72,9 +74,18 @@ class TrainEngine:
         return self._io.state_dict(lambda name: read(self.parameters[name]))
 
     def prefetch(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[StepInputs]:
-        """What `step` takes, from each step's number and batch. On a card, call it once."""
+        """What `step` takes, from each step's number and batch. On a card, call it again only after `drain`."""
         inputs = (StepInputs(self._io.inputs(batch, step), count_tokens(batch)) for step, batch in batches)
         return self._queue.prefetch(inputs) if self._queue else inputs
+
+    def drain(self) -> None:
+        """Empties the card's queue. Only steps can, so load the state again afterwards. All ranks call it together."""
+        for inputs in self._queue.ahead() if self._queue else ():
+            self.step(inputs, StepArgs(step=0, lr=0.0, loss_scale=1.0, updates=0))
+
+    def close(self) -> None:
+        if self._queue:
+            self._queue.close()
 
     def step(self, inputs: StepInputs, args: StepArgs) -> StepResult:
         first, last = self._config.ascend.profile_steps or (None, None)
@@ -114,12 +125,16 @@ def _start_profiler(config: Config, world: World) -> Any:
 
 
 class DataQueue:
-    """Dataset sink: a thread of MindSpore's sends the inputs ahead of their steps. Only token counts stay behind."""
+    """Dataset sink: a thread of MindSpore's sends the inputs ahead of their steps. Only token counts stay behind.
+
+    It runs a fixed number of steps ahead, so that all ranks have as many to take when they change course.
+    """
 
     def __init__(self, name: str, blank: Inputs) -> None:
         self.name, self._blank = name, blank
-        self._steps: Iterator[StepInputs] = iter(())
+        self._steps: Iterator[StepInputs] | None = None
         self._counts: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(0)
         self._sender: Any = None
 
     def open(self) -> None:
@@ -128,21 +143,37 @@ class DataQueue:
         self._sender = open_queue(self.name, lambda: self._source(), columns)  # MindSpore copies methods
 
     def prefetch(self, steps: Iterator[StepInputs]) -> Iterator[StepInputs]:
-        self._steps = steps
-        self._sender.send(1)
-        try:
-            while (count := self._counts.get()) is not None:
-                if isinstance(count, Exception):
-                    raise count
-                yield StepInputs((), count)
-        finally:
+        is_first, self._steps = self._steps is None, steps
+        self._room.release(QUEUED_BATCHES)
+        if is_first:
+            self._sender.send(1)
+        return self._refilling()
+
+    def ahead(self) -> Iterator[StepInputs]:
+        """The inputs that are already on their way. No more follow them."""
+        return itertools.islice(iter(self._take, None), QUEUED_BATCHES)
+
+    def close(self) -> None:
+        if self._steps is not None:
+            self._steps = iter(())
+            self._room.release()
             self._sender.stop_send()
+
+    def _refilling(self) -> Iterator[StepInputs]:
+        for inputs in iter(self._take, None):
+            self._room.release()
+            yield inputs
+
+    def _take(self) -> StepInputs | None:
+        if isinstance(count := self._counts.get(), Exception):
+            raise count
+        return None if count is None else StepInputs((), count)
 
     def _source(self) -> Iterator[tuple[np.ndarray, ...]]:
         try:
-            for inputs in self._steps:
+            while self._room.acquire() and self._steps and (inputs := next(self._steps, None)):
                 self._counts.put(inputs.tokens)
                 yield tuple(inputs.arrays)
             self._counts.put(None)
-        except Exception as error:  # raised by `prefetch`, or the card would wait for its batch until it timed out
+        except Exception as error:  # raised by `_take`, or the card would wait for its batch until it timed out
             self._counts.put(error)

@@ -1,7 +1,7 @@
 """Which checkpoint a run continues from, the ranks' agreement on it, and whether it is still the same run."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,14 +9,14 @@ from mindllm import storage
 from mindllm.checkpoint import Checkpoint, DamagedFile, history, latest_checkpoint
 from mindllm.config import Config
 from mindllm.config.model import LoraConfig
-from mindllm.data import ROWS_VERSION
+from mindllm.data import ROWS_VERSION, PreparedData
 from mindllm.data.loader import batch_history
 from mindllm.errors import RunError, UserError, listed
 from mindllm.mesh import Mesh
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import STATE_KINDS
 from mindllm.spec.placement import shards
-from mindllm.training.run_dir import RunDir
+from mindllm.training.run_dir import RunDir, resume_point
 from mindllm.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _FREE = (
     *("output_dir", "device", "chip", "parallel.*", "ascend.*", "checkpoint.*", "generation.*"),
     *("train.micro_batch", "train.mode", "train.eval_every", "train.callbacks", "data.eval*", "data.mask"),
+    *("train.max_rollbacks", "train.hang_timeout"),
     *("train.steps", "train.epochs"),  # judged by what they do to the schedule
     *("tokenizer.path", "data.train.*.path"),  # files may move; the rows that they give are compared
     *("model.strategy", "lora.weights", "data.mindrecord.answer*"),
@@ -34,7 +35,7 @@ _RECOVERY = ("train.skip_steps", "train.grad_norm_limit")
 
 def starting_point(config: Config, verify: Callable[[Checkpoint], None]) -> Checkpoint | None:
     _refuse_own_checkpoint_as_weights(config)
-    wanted = config.checkpoint.resume
+    wanted = resume_point(config)
     if wanted == "never":
         return None
     if wanted == "latest" or _has_gone_back(config, wanted):
@@ -48,8 +49,11 @@ def starting_point(config: Config, verify: Callable[[Checkpoint], None]) -> Chec
     return checkpoint
 
 
-def agree_on_start(config: Config, folder: RunDir) -> Checkpoint | None:
-    """The checkpoint that every rank finds sound, once its settings are known to be this run's."""
+def agree_on_start(config: Config, folder: RunDir, before: int | None = None) -> Checkpoint | None:
+    """The checkpoint that every rank finds sound, once its settings are known to be this run's.
+
+    A rollback takes the last one `before` a step.
+    """
 
     def compare_notes(step: int, damage: str | None) -> None:
         notes = folder.exchange({"step": step, "damage": damage})
@@ -61,12 +65,13 @@ def agree_on_start(config: Config, folder: RunDir) -> Checkpoint | None:
     def verify(checkpoint: Checkpoint) -> None:
         compare_notes(checkpoint.step, _damage_in_share(checkpoint, config, folder.world.rank))
 
-    checkpoint = starting_point(config, verify)
+    checkpoint = latest_checkpoint(config.output_dir, verify, before) if before else starting_point(config, verify)
     if checkpoint is None:
         compare_notes(0, None)
         return None
     logger.info("Resuming from %s", storage.address(checkpoint.folder))
-    check_settings(config, checkpoint)
+    if not before:
+        check_settings(config, checkpoint)
     return checkpoint
 
 
@@ -122,10 +127,10 @@ def _refuse_own_checkpoint_as_weights(config: Config) -> None:
             )
 
 
-def identity(
-    config: Config, schedule: Schedule, fingerprint: str, rows_version: int, resumed: Checkpoint | None
-) -> dict[str, Any]:
+def identity(config: Config, data: PreparedData, resumed: Checkpoint | None) -> dict[str, Any]:
     """What a checkpoint records about its run."""
+    assert data.train is not None
+    schedule = Schedule(config, len(data.train))
     batches = batch_history(resumed.state["run"]) if resumed else []
     if not batches or batches[-1][2] != config.train.global_batch:
         batches.append(
@@ -135,8 +140,8 @@ def identity(
     return {
         "settings": _settings(config),
         **length,
-        "data": fingerprint,
-        "rows_version": rows_version,
+        "data": data.train.fingerprint,
+        "rows_version": data.rows_version,
         "batches": batches,
     }
 
@@ -154,9 +159,8 @@ def check_settings(config: Config, checkpoint: Checkpoint) -> None:
         )
 
 
-def check_data_and_length(config: Config, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
-    """`now` is the `identity` of this run, which is known only once its data is prepared."""
-    then, changes = checkpoint.state["run"], []
+def check_data_and_length(config: Config, checkpoint: Checkpoint, data: PreparedData) -> None:
+    now, then, changes = identity(config, data, checkpoint), checkpoint.state["run"], []
     if now["data"] != then["data"]:
         changes.append("the training rows differ, because data.train's files or the tokenizer changed")
         if now["rows_version"] < ROWS_VERSION:

@@ -1,30 +1,29 @@
-"""A run's output folder: its lock, `metrics.jsonl`, its checkpoints and their uploads.
+"""A run's output folder: `metrics.jsonl`, `goodput.json`, its checkpoints and their uploads.
 
 The folder may be the local cache of a URL. Then each node has its own, and what ranks share goes through the bucket.
 """
 
 import errno
 import logging
-import os
-import socket
 import time
-import uuid
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import Any, Literal
 
 from mindllm import storage
-from mindllm.checkpoint import OpenModel, Saver, history
+from mindllm.checkpoint import OpenModel, Saver, history, staging
 from mindllm.checkpoint.saver import check_space
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError, UserError, listed
+from mindllm.heartbeat import Attempt
+from mindllm.report.goodput import GOODPUT
 from mindllm.runtime.world import World
 from mindllm.spec.params import TensorSlice
 from mindllm.training.callbacks import EVENTS, MetricsLog, Record
+from mindllm.training.goodput import GoodputMeter
+from mindllm.training.run_lock import RunLock
 from mindllm.training.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -32,8 +31,12 @@ logger = logging.getLogger(__name__)
 
 VISIBLE_SECONDS = 90.0  # NFS may cache a file's absence for a minute
 
-_REPORTS = (history.METRICS, EVENTS, "config.yaml", "profile", "graphs")
-LOCK_SECONDS = 3.0  # a job that was just killed may take a moment to go
+_REPORTS = (history.METRICS, GOODPUT, EVENTS, "config.yaml", "profile", "graphs")
+
+
+def resume_point(config: Config) -> Literal["latest", "never"] | int:
+    """`checkpoint.resume` is for a launch's first start. Once that has trained, a restart must not undo its work."""
+    return "latest" if (attempt := Attempt.here()) and attempt.has_trained else config.checkpoint.resume
 
 
 class RunDir:
@@ -45,6 +48,8 @@ class RunDir:
         reports = _REPORTS if world.rank == 0 else ()
         self._uploader = storage.Uploader(*(self.path / name for name in reports), permit=self._lock.check_remote)
         self._metrics: MetricsLog | None = None
+        self._goodput: GoodputMeter | None = None
+        self._started, self._until_end, self._is_claimed = time.time(), ExitStack(), False
 
     def __str__(self) -> str:
         return storage.address(self.path)
@@ -62,7 +67,8 @@ class RunDir:
             except OSError as error:
                 raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
             try:
-                with self._uploader:
+                self._finish_uploads()
+                with self._until_end:
                     yield self
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -91,16 +97,26 @@ class RunDir:
             time.sleep(0.05)
         return [storage.read_json(path) for path in paths]
 
+    def claim(self) -> None:
+        """Until here, a job that is refused has changed nothing. All ranks call it."""
+        if self._is_claimed:
+            return
+        if self.world.rank == 0:
+            self._lock.claim()
+        self._is_claimed = True
+        self._until_end.enter_context(self._uploader)
+
     def begin(
         self,
         config: Config,
         model: OpenModel,
         identity: dict[str, Any],
-        step: int,
+        state: TrainState,
         saves: Collection[int],
         keeps_best: bool,
+        kept_seconds: float,
     ) -> None:
-        """Readies the folder for a run from `step`, which will save after the steps in `saves`. All ranks call it."""
+        """Readies the folder for a run from `state`, which will save after the steps in `saves`. All ranks call it."""
         self._identity = identity
         self._saver = Saver(
             config,
@@ -111,14 +127,21 @@ class RunDir:
             source=model.folder,
             base=model.base,
             before=self.sync,
+            job=str(self._lock.owner["token"]),
         )
         if self.world.rank == 0:
+            check_space(config, model.architecture, state.step, saves, keeps_best)
+        self.claim()
+        if self.world.rank == 0:
             history.delete_unfinished(self.path)
-            check_space(config, model.architecture, step, saves, keeps_best)
-            history.set_aside_after(self.path, step)
+            history.set_aside_after(self.path, state.step)
             self._keep_own_config()
             storage.write_text(self.path / "config.yaml", dump_config(config))
-            self._metrics = MetricsLog(storage.fetch(self.path / history.METRICS), step)
+            self._metrics = MetricsLog(storage.fetch(self.path / history.METRICS), state.step)
+            if saves:
+                is_new = not self._goodput and resume_point(config) == "never"
+                self._goodput = self._goodput or GoodputMeter(self.path / GOODPUT, self._started, is_new)
+                self._goodput.go_back(0 if is_new else self._metrics.lost_steps, kept_seconds, len(state.rollbacks))
         self.world.barrier()
 
     def check_still_held(self) -> None:
@@ -134,15 +157,40 @@ class RunDir:
         if self._metrics:
             self._metrics.append(record)
 
+    def count_step(self, seconds: float, slow_rank: str | None) -> None:
+        if self._goodput:
+            self._goodput.add_step(seconds, slow_rank)
+
     def amend_log(self, step: int, fields: Record) -> None:
         if self._metrics:
             self._metrics.amend(step, fields)
 
     def save(self, state: TrainState, slices: Iterable[TensorSlice]) -> None:
         """Starts a save in the background."""
-        if self._metrics:
+        fields = asdict(state) | {"run": self._identity}
+        if self._metrics and self._goodput:
             self._metrics.sync()
-        self._saver.save(state.step, slices, asdict(state) | {"run": self._identity})
+            self._goodput.write()
+            fields["kept_seconds"] = self._goodput.figures.kept_seconds
+        self._saver.save(state.step, slices, fields, state.divergence.doubtful)
+
+    def prune(self, state: TrainState) -> None:
+        """A save is known to be good only once the next step's loss is."""
+        self._saver.prune(state.best_step, state.divergence.doubtful)
+
+    def finish(self, state: TrainState) -> None:
+        """After the last step, which no other follows to vouch for."""
+        divergence = state.divergence
+        self._saver.prune(state.best_step, divergence.doubtful if divergence.streak else {divergence.first})
+        self.wait()
+        if self._goodput:
+            self._goodput.write(is_finished=True)
+
+    def drop_downloads(self) -> None:
+        """Once every rank has loaded its slices. All ranks call it."""
+        if storage.url_of(self.path):
+            self.world.barrier()
+            history.drop_copies(self.path)
 
     def check_saves(self) -> None:
         self._saver.check()
@@ -150,8 +198,26 @@ class RunDir:
     def wait(self) -> None:
         self._saver.wait()
 
-    def checkpoint_address(self, step: int) -> str:
-        return storage.address(history.step_folder(self.path, step))
+    def checkpoint_address(self, step: int | None) -> str:
+        """Or that of the folder of them all."""
+        return storage.address(
+            self.path / history.CHECKPOINTS if step is None else history.step_folder(self.path, step)
+        )
+
+    def good_checkpoint(self, state: TrainState) -> str:
+        """A sentence on the last checkpoint from before a divergence that is not over, if there is one."""
+        first = state.divergence.first if state.divergence.is_ongoing(state.step) else 0
+        if not (first and (steps := [step for step in history.complete_folders(self.path) if step < first])):
+            return ""
+        return f" To go back to before step {first}, where the run diverged, add checkpoint.resume={steps[-1]}."
+
+    def _finish_uploads(self) -> None:
+        if not (storage.url_of(self.path) and (job := self._lock.last_token())):
+            return
+        if self.world.rank == 0 and staging.rank_folder(self.path, job, 0).exists():  # It ran here, so these are newer.
+            logs = [self.path / history.METRICS, self.path / GOODPUT, *(self.path / EVENTS).glob("*")]
+            storage.push(*filter(Path.is_file, logs))
+        staging.finish_uploads(self.path, job, self.world.rank, self.world.barrier)
 
     def _keep_own_config(self) -> None:
         """A run writes its resolved config.yaml. One that is there before any run is the user's."""
@@ -160,55 +226,3 @@ class RunDir:
             with storage.replacing(copy) as file:
                 file.write(own.read_bytes())
             logger.warning("The run replaces %s, so yours is kept as %s.", storage.address(own), copy.name)
-
-
-class RunLock:
-    """Rank 0's hold on the folder. Some network disks carry no locks between nodes, so a file also names the owner."""
-
-    def __init__(self, folder: Path) -> None:
-        self._address, self._owner_file = storage.address(folder), folder / ".job" / "owner.json"
-        self.owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
-
-    def check_remote(self) -> None:
-        """A bucket has no locks either, and a job that was given up for dead may still be running."""
-        if storage.url_of(self._owner_file):
-            storage.pull(self._owner_file)
-            self.check()
-
-    def check(self) -> None:
-        """Of two jobs that both got the lock, the earlier gives way."""
-        if not self._is_owner():
-            raise RunError(
-                f"{self._address} was deleted or taken over by another job{self._holder()}, so this one stops."
-            )
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """The lock ends with its process, and forked children drop it, so a dead job never holds one."""
-        self._owner_file.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._owner_file.with_name("lock"), fallback_to_soft=False)
-        try:
-            lock.acquire(timeout=LOCK_SECONDS)
-        except Timeout:
-            raise UserError(
-                f"Another job{self._holder()} is training in {self._address}. Stop it, or change output_dir."
-            ) from None
-        except OSError:  # If the folder is read-only instead, writing the owner says so.
-            logger.warning("This disk offers no locks, so a second job in the same folder would displace this one.")
-        try:
-            storage.write_json(self._owner_file, self.owner)
-            storage.push(self._owner_file)
-            yield
-        finally:
-            lock.release()
-
-    def _is_owner(self) -> bool:
-        try:
-            return storage.read_json(self._owner_file) == self.owner
-        except UserError as error:  # a hiccup of a network disk must not end the run
-            return not isinstance(error.__cause__, FileNotFoundError)
-
-    def _holder(self) -> str:
-        with suppress(UserError, KeyError):
-            return " (process {pid} on {host})".format(**storage.read_json(self._owner_file))
-        return ""

@@ -52,6 +52,12 @@ class Schedule:
         policy = self.config.checkpoint
         return self.is_due(step, policy.every) or self.is_due(step, policy.keep_every)
 
+    @property
+    def first_save(self) -> int:
+        policy = self.config.checkpoint
+        every = math.ceil(self._epoch_steps) if policy.every == "epoch" else policy.every
+        return min(filter(None, (every, policy.keep_every, self.steps)))
+
     def last_saves(self, done: int) -> list[int]:
         """The saves after `done` that decide how many are held at once: the last ones, and those kept for good."""
         policy, count, regular = self.config.checkpoint, self.config.checkpoint.keep + 2, list[int]()

@@ -1,18 +1,18 @@
 """How far a run has come, and its loss scale: the device reports an overflow, and the host decides the next scale."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mindllm.checkpoint import Checkpoint
 from mindllm.config import Config
 from mindllm.config.training import TrainConfig
+from mindllm.training.divergence import PATIENCE, Divergence
 from mindllm.training.step_io import StepResult
 
-PATIENCE = 10
-"""Overflows in a row at the lowest scale after which a run has no hope."""
 _HIGHEST = 2.0**64  # Far inside fp32, even if gradients vanish and nothing ever overflows.
+_MOST_SKIPPED = 100  # by one rollback, which may come late if a resumed run first allows it
 SKIPPED = StepResult(math.nan, math.nan, overflow=False, skipped=True, stop=False, tokens=0, bad_tensor=None)
-"""The result of a step that `train.skip_steps` names."""
+"""The result of a step that `train.skip_steps` names, or that a rollback passes over."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class TrainState:
     best_step: int | None = None  # of the highest accuracy on the first held-out source that has one
     best_accuracy: float = 0.0
     owes_evaluation: bool = False  # A signal cannot wait for one, so the run that resumes makes it.
+    divergence: Divergence = field(default_factory=Divergence)
+    rollbacks: tuple[tuple[int, int], ...] = ()  # the first and the last step that each passes over
 
     @classmethod
     def at(cls, checkpoint: Checkpoint | None, config: Config) -> "TrainState":
@@ -77,7 +79,33 @@ class TrainState:
         same_precision = saved["run"]["settings"]["train.precision"] == config.train.precision
         scale = LossScale(**saved["scale"]) if same_precision else LossScale.initial(config.train)
         later = {key: saved[key] for key in ("best_step", "best_accuracy", "owes_evaluation") if key in saved}
-        return cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"], **later)
+        state = cls(scale, checkpoint.step, saved["rows"], saved["updates"], saved["loss"], **later)
+        divergence = saved.get("divergence") or {"losses": (), "last_update": state.step if state.updates else 0}
+        return replace(
+            state,
+            divergence=Divergence(**divergence | {"losses": tuple(divergence["losses"])}),
+            rollbacks=tuple((first, last) for first, last in saved.get("rollbacks", ())),
+        )
+
+    def with_other_data(self) -> "TrainState":
+        """Its losses are no spike for being higher."""
+        return replace(self, divergence=replace(self.divergence, losses=()))
+
+    def must_roll_back(self, train: TrainConfig, last_step: int) -> bool:
+        ends_badly = self.step >= last_step and (self.divergence.has_spike or self.scale.futile_steps > 1)
+        is_due = self.divergence.spike_is_settled or self.scale.is_stuck or ends_badly
+        return is_due and self.divergence.first > 0 and len(self.rollbacks) < train.max_rollbacks
+
+    def with_rollback(self, diverged: "TrainState") -> "TrainState":
+        """This earlier state, which is to pass over the offending steps of that one."""
+        first, last = diverged.divergence.first, diverged.step
+        rollbacks = (*diverged.rollbacks, (first, min(last, first + _MOST_SKIPPED - 1)))
+        # Its own step has been vouched for, and the checkpoint before it may be gone.
+        return replace(self, rollbacks=rollbacks, divergence=replace(self.divergence, last_update=self.step + 1))
+
+    def rollback_of(self, step: int) -> int | None:
+        """The number of the rollback that passes over a step."""
+        return next((n for n, (first, last) in enumerate(self.rollbacks, 1) if first <= step <= last), None)
 
     def scored(self, accuracy: float | None) -> "TrainState":
         state = replace(self, owes_evaluation=False)
@@ -105,4 +133,5 @@ class TrainState:
             return moved
         scale = self.scale.after(result.overflow, config.train)
         loss = result.loss if math.isfinite(result.loss) else None
-        return replace(moved, scale=scale, updates=self.updates + (not result.skipped), loss=loss)
+        moved = replace(moved, scale=scale, divergence=self.divergence.after(moved.step, result))
+        return replace(moved, updates=self.updates + (not result.skipped), loss=loss)

@@ -3,66 +3,95 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from statistics import median
 
-from mindllm import console
+from mindllm import console, heartbeat
 from mindllm.checkpoint import Checkpoint, OpenModel
 from mindllm.config import Config
 from mindllm.data import Batch, PreparedData, train_batches
-from mindllm.errors import RunError
+from mindllm.errors import Unrecoverable
 from mindllm.inference.cloze import is_cloze
+from mindllm.report.runs import INITIAL
 from mindllm.tokenizers import Tokenizer
 from mindllm.training.callbacks import Record, status_line, watching
-from mindllm.training.engine import TrainEngine
+from mindllm.training.engine import StepInputs, TrainEngine
 from mindllm.training.frozen_head import warn_of_unlearnable_targets
-from mindllm.training.resume import check_data_and_length, check_same_rows, identity
+from mindllm.training.resume import agree_on_start, check_same_rows, identity
 from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
 from mindllm.training.signals import Stopped, StopRequest, stop_requests
 from mindllm.training.state import SKIPPED, TrainState, stuck_message
 from mindllm.training.step_io import StepArgs, StepResult
+from mindllm.training.stragglers import StragglerDetector
 
 logger = logging.getLogger(__name__)
+
+_HANG_STEPS = 10  # The job has hung if no rank moves for as long as this many steps take.
+_TIMED_STEPS = 21
 
 BatchSource = Callable[[TrainState], Iterator[Batch]]  # this rank's share of each batch after that state
 
 
 def run_training(
-    config: Config, run_dir: RunDir, model: OpenModel, data: PreparedData, resumed: Checkpoint | None
+    config: Config,
+    run_dir: RunDir,
+    model: OpenModel,
+    data: PreparedData,
+    resumed: Checkpoint | None,
+    reopen: Callable[[Checkpoint | None], OpenModel],
 ) -> TrainState:
-    """From the start or from a checkpoint, to the last step."""
+    """From the start or from a checkpoint, to the last step. `reopen` gives the model that a rollback goes back to."""
     logger.info(data.summary())
     world, dataset, held_out = run_dir.world, data.train, HeldOut(data, model.tokenizer)
     assert dataset is not None
-    schedule = Schedule(config, len(dataset))
-    run_identity = identity(config, schedule, dataset.fingerprint, data.rows_version, resumed)
+    schedule, state = Schedule(config, len(dataset)), TrainState.at(resumed, config)
     check_same_rows(run_dir, dataset.fingerprint)
-    if resumed:
-        check_data_and_length(config, resumed, run_identity)
-    state = TrainState.at(resumed, config)
-    saves = schedule.last_saves(state.step)
-    run_dir.begin(config, model, run_identity, state.step, saves, keeps_best=held_out.has_accuracy)
 
     def batches(state: TrainState) -> Iterator[Batch]:
         return train_batches(dataset, config, first_row=state.rows, dp_rank=world.dp_rank)
 
-    with watching(config, state.step, world.rank) as notify:
-        if state.step >= schedule.steps:
-            logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", schedule.steps)
-            return state
-        if world.rank == 0 and state.step == 0:
-            warn_of_unlearnable_targets(config, model, dataset)
-        with console.phase("Compiling"):
-            engine = TrainEngine(config, model.architecture, world)
-            engine.compile()
-        with console.phase("Loading weights"):
-            engine.load(model.weights)
-        scores = held_out.evaluate(engine, state.step, announce=True)  # the first time, it compiles
-        if state.owes_evaluation:
-            run_dir.amend_log(state.step, scores)
-            state = state.scored(scores.get("eval_accuracy"))
-        return Trainer(engine, batches, schedule, held_out, run_dir, notify).fit(state)
+    with ExitStack() as stack:
+        engine = None
+        while True:
+            saved = resumed.state if resumed else {}
+            if saved and saved["run"]["data"] != dataset.fingerprint:
+                state = state.with_other_data()
+            run_identity, saves = identity(config, data, resumed), schedule.last_saves(state.step)
+            run_dir.begin(
+                config, model, run_identity, state, saves, held_out.has_accuracy, saved.get("kept_seconds", 0)
+            )
+            with watching(config, state.step, world.rank) as notify:
+                if state.step >= schedule.steps and not state.must_roll_back(config.train, schedule.steps):
+                    logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", schedule.steps)
+                    run_dir.drop_downloads()
+                    return state
+                if engine is None:
+                    if world.rank == 0 and state.step == 0:
+                        warn_of_unlearnable_targets(config, model, dataset)
+                    with console.phase("Compiling"):
+                        engine = stack.enter_context(closing(TrainEngine(config, model.architecture, world)))
+                        engine.compile()
+                with console.phase("Loading weights"):
+                    engine.load(model.weights)
+                run_dir.drop_downloads()
+                stragglers = StragglerDetector(world, model.architecture.hidden)
+                state = Trainer(engine, batches, schedule, held_out, run_dir, notify, stragglers).fit(state)
+            if not state.must_roll_back(config.train, schedule.steps):
+                return state
+            engine.drain()
+            resumed = agree_on_start(config, run_dir, before=state.divergence.first)
+            if resumed is None and schedule.first_save < state.divergence.first:
+                raise Unrecoverable(
+                    f"The run diverged at step {state.divergence.first}, and {run_dir} has no earlier checkpoint left "
+                    "to roll back to. Restore one, or go on with train.max_rollbacks=0."
+                )
+            model, state = reopen(resumed), TrainState.at(resumed, config).with_rollback(state)
+            message = "Rollback %d of %d: going back to step %d, to pass over steps %d to %d."
+            logger.warning(message, len(state.rollbacks), config.train.max_rollbacks, state.step, *state.rollbacks[-1])
 
 
 @dataclass(frozen=True)
@@ -99,52 +128,116 @@ class Trainer:
     held_out: HeldOut
     run_dir: RunDir
     notify: Callable[[Record], None]
+    stragglers: StragglerDetector
+    step_times: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_STEPS))
 
     def fit(self, state: TrainState) -> TrainState:
-        """From `state` to the last step. If the ranks agree to stop sooner, it saves and raises `Stopped`."""
-        world, batches = self.run_dir.world, self.source(state)
+        """To the last step, or to a rollback. If the ranks agree to stop sooner, it saves and raises `Stopped`."""
+        world, train, last = self.run_dir.world, self.schedule.config.train, self.schedule.steps
+        self._beat(0, "starting")
+        scores = self.held_out.evaluate(self.engine, state.step, announce=True)  # the first time, it compiles
+        if state.owes_evaluation:
+            self.run_dir.amend_log(state.step, scores)
+            state = state.scored(scores.get("eval_accuracy"))
+        initial = {INITIAL + name: score for name, score in scores.items()}
         with stop_requests(has_peers=world.size > 1) as request:
             try:
-                state = self._steps(state, batches, request)
+                state = self._steps(state, request, initial)
+                self._beat(state.step, "ending", is_timed=False)
             finally:
+                heartbeat.beat(is_timed=False)
                 self.engine.stop_profiler()
                 with console.phase("Saving"):
                     self.run_dir.wait()
-            world.barrier()  # no rank exits before the manifest is written
-        if state.step < self.schedule.steps:
-            raise Stopped(request, self.run_dir.checkpoint_address(state.step))
+            rolls_back = state.must_roll_back(train, last)
+            if state.step == last and not rolls_back:
+                self.run_dir.finish(state)
+            # No rank exits before the manifest is written, and no request to stop is lost in a rollback.
+            stops = world.sum(request.received is not None) > 0
+        if stops and (rolls_back or state.step < last):
+            raise Stopped(request, self.run_dir.checkpoint_address(None if rolls_back else state.step))
         return state
 
-    def _steps(self, state: TrainState, batches: Iterator[Batch], request: StopRequest) -> TrainState:
-        schedule, train, world, first = self.schedule, self.schedule.config.train, self.run_dir.world, state.step + 1
-        inputs = self.engine.prefetch(
-            (step, batch) for step, batch in enumerate(batches, first) if not schedule.skips(step)
-        )
+    def _steps(self, state: TrainState, request: StopRequest, initial: Record) -> TrainState:
+        schedule, train, world, start = self.schedule, self.schedule.config.train, self.run_dir.world, state
+
+        def skips(step: int) -> bool:
+            return schedule.skips(step) or start.rollback_of(step) is not None
+
+        batches = enumerate(self.source(state), state.step + 1)
+        inputs = self.engine.prefetch((step, batch) for step, batch in batches if not skips(step))
+        has_saved = False
         with console.progress("Step", schedule.steps, done=state.step) as advance:
-            for step in range(first, schedule.steps + 1):
+            for step in range(state.step + 1, schedule.steps + 1):
+                if state.must_roll_back(train, schedule.steps):
+                    break
                 started, args = time.perf_counter(), self._step_args(state, request)
-                result = SKIPPED if schedule.skips(step) else self.engine.step(next(inputs), args)
-                record = _record(args, result, time.perf_counter() - started)
-                state = state.after(result, schedule.config)
+                result, computing = (SKIPPED, 0.0) if skips(step) else self._compute(inputs, args)
+                record = _record(args, result, seconds := time.perf_counter() - started) | _flags(state, result)
+                record |= initial if step == 1 else {}
+                state = self._after(state, args, result)
                 advance(1, status_line(record, world.size, world.peak_memory()))
-                if result.grad_norm > args.grad_norm_limit and not result.overflow:
-                    logger.warning("Skipped step %d: its gradient norm is %.3g.", step, result.grad_norm)
 
                 if schedule.is_due(step, train.eval_every) and result.stop and step < schedule.steps:
                     state = replace(state, owes_evaluation=True)
                 elif schedule.is_due(step, train.eval_every):
+                    self._beat(step, "evaluating")
                     record |= self.held_out.evaluate(self.engine, step)
                     state = state.scored(record.get("eval_accuracy"))
-                self.run_dir.log(record)
-                self.notify(record)
-                self.run_dir.check_saves()
-                if state.scale.is_stuck:
-                    raise RunError(stuck_message(step, state.scale, result.bad_tensor, train))
-                if result.stop or schedule.saves_after(step) or step == state.best_step:
-                    self.run_dir.save(state, self.engine.state_dict())
+                logging_seconds = self._log(record)
+                if result is not SKIPPED:
+                    self.stragglers.after(seconds, seconds - computing + logging_seconds)
+                    self.run_dir.count_step(seconds, self.stragglers.finding)
+                if state.scale.is_stuck and not state.must_roll_back(train, schedule.steps):
+                    good = self.run_dir.good_checkpoint(state)
+                    raise Unrecoverable(stuck_message(step, state.scale, result.bad_tensor, train) + good)
+                if has_saved:
+                    self.run_dir.prune(state)
+                if has_saved := result.stop or schedule.saves_after(step) or step == state.best_step:
+                    self._save(state)
                 if result.stop:
                     break
         return state
+
+    def _compute(self, inputs: Iterator[StepInputs], args: StepArgs) -> tuple[StepResult, float]:
+        self._beat(args.step, "reading data")
+        batch, started = next(inputs), time.perf_counter()
+        self._beat(args.step, "computing", is_timed=args.step not in (self.schedule.config.ascend.profile_steps or ()))
+        result, seconds = self.engine.step(batch, args), time.perf_counter() - started
+        if not result.skipped:  # The first update may have had to build its kernels.
+            self.step_times.append(seconds)
+        return result, seconds
+
+    def _after(self, before: TrainState, args: StepArgs, result: StepResult) -> TrainState:
+        state = before.after(result, self.schedule.config)
+        if result.grad_norm > args.grad_norm_limit and not result.overflow:
+            logger.warning("Skipped step %d: its gradient norm is %.3g.", args.step, result.grad_norm)
+        if state.divergence.first != before.divergence.first:
+            sign = "The overflows go on" if result.overflow else f"The loss has jumped to {result.loss:.4g}"
+            logger.warning(
+                "%s at step %d. The last checkpoint before step %d is kept.", sign, args.step, state.divergence.first
+            )
+        return state
+
+    def _log(self, record: Record) -> float:
+        started = time.perf_counter()
+        self._beat(record["step"], "logging", is_timed=not self.schedule.config.train.callbacks)
+        self.run_dir.log(record)
+        self.notify(record)
+        self.run_dir.check_saves()
+        return time.perf_counter() - started
+
+    def _save(self, state: TrainState) -> None:
+        self._beat(state.step, "saving")
+        slices = list(heartbeat.beating(self.engine.state_dict()))
+        self._beat(state.step, "saving", is_timed=False)
+        self.run_dir.save(state, slices)
+
+    def _beat(self, step: int, phase: heartbeat.Phase, *, is_timed: bool = True) -> None:
+        """Nothing is timed until the run knows how long its steps take."""
+        times, timeout = self.step_times, self.schedule.config.train.hang_timeout
+        timeout = timeout or max(heartbeat.LEAST_TIMEOUT, _HANG_STEPS * median(times or [0]))
+        heartbeat.beat(step=step, phase=phase, is_timed=is_timed and bool(times), timeout=timeout)
 
     def _step_args(self, state: TrainState, request: StopRequest) -> StepArgs:
         step = state.step + 1
@@ -156,6 +249,11 @@ class Trainer:
             grad_norm_limit=self.schedule.config.train.grad_norm_limit or math.inf,
             stop=request.received is not None,
         )
+
+
+def _flags(before: TrainState, result: StepResult) -> Record:
+    flags = {"spike": before.divergence.is_spike(result), "rollback": before.rollback_of(before.step + 1)}
+    return {name: flag for name, flag in flags.items() if flag}
 
 
 def _record(args: StepArgs, result: StepResult, seconds: float) -> Record:

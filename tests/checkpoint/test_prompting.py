@@ -1,6 +1,7 @@
 """An export is prompted, stops and is typed as the model is here."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -166,5 +167,5 @@ def test_a_tokenizer_that_transformers_would_misread_gets_a_warning(base, caplog
 def test_eval_prepares_only_what_it_scores(base, cli):
     held_out = write_lines(base.parent / "held_out.jsonl", [{"text": "Hi Hello."}])
     (file := base.parent / "run.yaml").write_text(mindllm.config.dump_config(job(base, data={"eval": str(held_out)})))
-    cli("eval", "--config", file)
-    assert [path.name.partition("-")[0] for path in base.parent.glob("run/data/[!.]*")] == ["held_out"]
+    assert re.findall(r"Prepared (\S+)", cli("eval", "--config", file).stderr) == [str(held_out)]
+    assert not (base.parent / "run").exists()

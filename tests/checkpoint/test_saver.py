@@ -8,9 +8,11 @@ import pytest
 
 from mindllm import load_config, storage
 from mindllm.checkpoint import Saver, history, latest_checkpoint, saver
+from mindllm.checkpoint.resolve import open_stored
 from mindllm.checkpoint.saver import check_space, checkpoint_bytes
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
+from mindllm.config.model import ModelConfig
 from mindllm.errors import RunError, UserError
 from mindllm.spec.params import STATE_KINDS
 from tests.checkpoint.toys import RandomState, assert_identical, contents, flip_byte, open_toy, rank_slices
@@ -117,22 +119,30 @@ def test_frozen_tensors_need_no_room_for_moments():
     assert 3 * checkpoint_bytes(STATE.architecture, ["*"]) == checkpoint_bytes(STATE.architecture, [])
 
 
-def test_a_checkpoint_that_is_being_read_is_pruned_only_afterwards(tmp_path):
-    savers, reader = make_savers(tmp_path, keep=1), threading.Event()
-    save(savers, 1)
-    checkpoint = latest_checkpoint(tmp_path, reader=reader)
+@pytest.mark.parametrize(
+    "read",
+    [
+        history.share_latest,
+        lambda run: open_stored(str(run), ModelConfig()),
+        lambda run: open_stored(str(history.step_folder(run, 1)), ModelConfig()),
+    ],
+    ids=["output_dir", "model.weights names the run", "model.weights names the checkpoint"],
+)
+def test_a_checkpoint_that_is_being_read_is_pruned_only_afterwards(tmp_path, read):
+    save(savers := make_savers(tmp_path, keep=1), 1)
+    weights = read(tmp_path)
     save(savers, 2, 3)
-    assert_identical(contents(checkpoint, STATE_KINDS), STATE.values)
-    del reader
+    assert_identical(contents(weights, STATE_KINDS), STATE.values)
+    del weights
     save(savers, 4)
     assert list(history.step_folders(tmp_path)) == [4]
 
 
 def test_a_reader_that_comes_too_late_takes_the_next_checkpoint(tmp_path, monkeypatch, caplog):
-    savers, share, late = make_savers(tmp_path, keep=1), storage.share, [2]
+    savers, share, late = make_savers(tmp_path, keep=1), storage.SharedLock, [2]
     save(savers, 1)
-    monkeypatch.setattr(storage, "share", lambda *given: (late and save(savers, late.pop()), share(*given)))
-    assert latest_checkpoint(tmp_path, reader=savers[0]).step == 2
+    monkeypatch.setattr(storage, "SharedLock", lambda folder: (late and save(savers, late.pop())) or share(folder))
+    assert history.share_latest(tmp_path).step == 2
     assert not caplog.text
 
 

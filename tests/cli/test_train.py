@@ -35,7 +35,8 @@ def test_fp16_overflows_skips_backs_off_and_then_learns(trained, read_metrics):
 def test_train_reports_its_result_and_keeps_the_screen_clean(trained, read_metrics):
     folder, _, done = trained
     last = read_metrics(folder)[-1]
-    assert done.json == {"step": STEPS, "loss": last["loss"], "checkpoint": str(folder / "checkpoints/step_000060")}
+    expected = {"step": STEPS, "loss": last["loss"], "checkpoint": str(folder / "checkpoints/step_000060")}
+    assert done.json.items() >= expected.items()
     assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["step_000050", "step_000060"]
     assert "Compiling" in done.stderr and "tokens/s" in done.stderr
     assert "WARNING" not in done.stderr and "Warning" not in done.stderr

@@ -189,7 +189,7 @@ def test_two_workers_train_and_resume_an_adapter_while_rank_0_runs_a_callback(
 
 def test_a_second_launcher_is_refused_before_it_touches_the_logs(tmp_path, monkeypatch, free_port):
     (log := tmp_path / "worker_0.log").write_text("Step 1")
-    monkeypatch.setattr(supervisor, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr("mindllm.storage.local.LOCK_SECONDS", 0)
     with supervisor._owning(tmp_path, 0), pytest.raises(UserError, match="Another job is running"):
         supervisor.run_workers(Cluster(2, master_port=free_port), ["-c", ""], tmp_path)
     assert log.read_text() == "Step 1"

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindllm import UserError, write_report
+from mindllm import UserError, storage, write_report
 from mindllm.report.charts import MAX_POINTS, Axis, bar_chart, line_chart, number
 from mindllm.report.page import compare
 from mindllm.report.runs import Curve, read_run, scalars
@@ -46,7 +46,7 @@ def test_the_figures_and_the_settings_of_two_runs(tmp_path):
         run_of(tmp_path / "b", [line(1), line(2, loss=math.nan)], "output_dir: b\nseed: 1\nlora: {rank: 8}\nb: [1, 3]"),
     ]
     comparison = compare(runs)
-    assert comparison.figures == {
+    assert comparison.figures == {name: ["–", "–"] for name in ("Restarts", "Lost steps", "Goodput")} | {
         "Steps": ["4", "2"],
         "Tokens": ["400", "200"],
         "Last loss": ["4", "not finite"],
@@ -58,6 +58,27 @@ def test_the_figures_and_the_settings_of_two_runs(tmp_path):
     assert comparison.differing == {"data.train[0].path": ["x", "–"], "b": ["1, 2", "1, 3"], "lora.rank": ["–", "8"]}
     assert comparison.shared == {"seed": "1"}
     assert {chart.title: chart.marks for chart in comparison.charts if chart.marks} == {"Loss scale": {0: [50]}}
+
+
+def test_what_faults_have_cost_and_the_loss_before_step_1(tmp_path):
+    passed_over = [line(step, loss=None, skipped=True, rollback=1) for step in (2, 3)]
+    folder = write_run(tmp_path / "a", [line(1, initial_eval_loss=9.0), *passed_over, line(4, eval_loss=3.5)])
+    figures = {"restarts": 2, "lost_steps": 1200, "seconds": 80, "kept_seconds": 60, "slow_rank": "rank <3> is slow"}
+    (folder / "goodput.json").write_text(json.dumps(figures))
+    comparison = compare([run := read_run("a", folder / "metrics.jsonl")])
+    assert np.array(run.curves["eval_loss"]).tolist() == [[0, 4], [9, 3.5]]
+    assert [comparison.figures[name] for name in ("Restarts", "Lost steps", "Goodput")] == [["2"], ["1,200"], ["75.0%"]]
+    assert {chart.title: chart.marks for chart in comparison.charts if chart.marks} == {"Training loss": {0: [50, 75]}}
+    write_report([folder])
+    page = (tmp_path / "report.html").read_text()
+    assert "a: rollback 1 passed over steps 2 to 3." in page and "rank &lt;3&gt; is slow" in page
+
+
+def test_a_report_leaves_the_newer_metrics_of_a_run_on_this_node_alone(moxing):
+    write_run(moxing.root / "b/run", [line(1)])
+    live = write_run(storage.local_path("obs://b/run"), [line(1), line(2)]) / "metrics.jsonl"
+    write_report(["obs://b/run"])
+    assert len(live.read_text().splitlines()) == 2
 
 
 def test_a_spike_in_a_long_run_stays_visible():

@@ -167,6 +167,7 @@ def relay(port, monkeypatch):
                 while chunk := self.request.recv(1 << 16):
                     if chunk.startswith((b"GET /", b"PUT /", b"POST /", b"HEAD /", b"DELETE /")):
                         line.requests.append(request := chunk.partition(b" HTTP/")[0].decode())
+                        self.asked = request
                         if line.watch(request):
                             break
                     upstream.sendall(chunk)
@@ -175,11 +176,13 @@ def relay(port, monkeypatch):
         def answer(self, upstream):
             with suppress(OSError):
                 while chunk := upstream.recv(1 << 16):
+                    line.answered.append((self.asked, len(chunk)))
                     self.request.sendall(chunk)
                 self.request.shutdown(socket.SHUT_RDWR)
 
     with ThreadingTCPServer((LOOPBACK, 0), Handler, bind_and_activate=False) as line:
         line.daemon_threads, line.request_queue_size, line.requests, line.watch = True, 128, [], lambda request: False
+        line.answered = []  # the request and the size of each piece of an answer
         line.server_bind()
         line.server_activate()
         threading.Thread(target=line.serve_forever, args=(0.02,), daemon=True).start()

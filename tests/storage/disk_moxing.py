@@ -38,6 +38,9 @@ class DiskFile:
         self.path(target).parent.mkdir(parents=True, exist_ok=True)
         partial.replace(self.path(target))
 
+    def File(self, url, mode):
+        return self.path(url).open(mode)
+
     def remove(self, url, recursive=False):
         self.path(url).unlink()
 

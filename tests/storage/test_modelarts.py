@@ -6,8 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -65,7 +64,12 @@ def boot(confined, tiny_recipe, monkeypatch):
 
 def test_once_a_node_starts_msrun(boot):
     name, _, options, _ = boot(**node(1, nodes=2, cards=8))
-    assert (name, options) == ("launch", {"workers": 16, "nodes": 2, "node_rank": 1, "master_addr": LOOPBACK})
+    assert (name, options) == (
+        "launch",
+        {"workers": 16, "nodes": 2, "node_rank": 1, "master_addr": LOOPBACK, "max_restarts": 0},
+    )
+    assert [boot(*flag)[2]["max_restarts"] for flag in (["--max_restarts=3"], ["--max-restarts", "3"])] == [3, 3]
+    assert boot("--max_restarts=many", code=2) is None
 
 
 @pytest.mark.parametrize("counts_cards", [True, False])
@@ -173,18 +177,8 @@ class Platform(ExitStack):
         return process
 
     def start_two_nodes(self, folder, *arguments):
-        """On one machine both would take the master's port, so the master gets it first."""
         port = {"MASTER_PORT": free_ports(1)[0]}
-        master = self.start(folder / "node0", node(0, 2, 1) | port, *arguments)
-        while not any(is_listening(child, port["MASTER_PORT"]) for child in psutil.Process(master.pid).children()):
-            assert master.poll() is None, master.log.read_text()
-            time.sleep(0.1)
-        return master, self.start(folder / "node1", node(1, 2, 1) | port, *arguments)
-
-
-def is_listening(process, port):
-    with suppress(psutil.Error):
-        return any(connection.laddr.port == port for connection in process.net_connections())
+        return [self.start(folder / f"node{rank}", node(rank, 2, 1) | port, *arguments) for rank in range(2)]
 
 
 def finish(*processes):
@@ -253,7 +247,7 @@ def test_two_nodes_are_killed_lose_their_disks_and_resume(bucket, line, tiny_rec
     with Platform(tiny_recipe) as platform:
         finish(*platform.start_two_nodes(tmp_path, *urls))
     assert f"Resuming from {bucket.url}/run/checkpoints/step_000004" in bucket.read("run/logs/worker_1.log").decode()
-    for key in ("data/train.jsonl", "run/checkpoints/step_000004/weights-00000.safetensors"):
+    for key in ("data/train.jsonl", "run/checkpoints/step_000004/manifest.json"):
         assert line.requests.count(f"GET /{bucket.name}/{key}") == 2
     run = bucket.get_folder("run", tmp_path / "run")
     assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step_000006", "step_000008"]

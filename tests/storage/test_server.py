@@ -1,22 +1,28 @@
 """Transfers and checkpoints against a real S3 server."""
 
+import logging
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import mindllm
 from mindllm import storage
-from mindllm.checkpoint import history, latest_checkpoint
+from mindllm.checkpoint import history, latest_checkpoint, native
 from mindllm.errors import RunError, UserError
 from mindllm.runtime.world import World
-from mindllm.spec.params import STATE_KINDS
-from mindllm.storage.clients import s3
+from mindllm.spec.params import STATE_KINDS, WEIGHTS
+from mindllm.storage.clients import base, s3
 from mindllm.training.run_dir import RunDir
-from tests.checkpoint.test_saver import make_savers
+from tests.checkpoint.test_saver import make_savers, start
 from tests.checkpoint.test_saver import save as save_with
+from tests.checkpoint.toys import assert_identical, contents
+from tests.launch.test_supervisor import wait_until
 from tests.storage.buckets import KEY, SECRET, WEED
-from tests.storage.toy_saves import assert_newest_is, save
+from tests.storage.toy_saves import STATE, assert_newest_is, save
+from tests.training.test_resume import untimed
 
 pytestmark = pytest.mark.ci
 
@@ -101,6 +107,7 @@ def test_going_back_moves_later_checkpoints_aside(bucket):
 def test_a_job_gives_way_to_a_later_one_and_overwrites_nothing(bucket):
     with pytest.raises(RunError, match=r"taken over by another job \(process 7 on other\)"):  # noqa: SIM117
         with RunDir(bucket.url, World()).held() as folder:
+            folder.claim()
             folder.sync()
             bucket.write(".job/owner.json", b'{"host": "other", "pid": 7, "token": ""}')
             storage.write_text(folder.path / "metrics.jsonl", "stale")
@@ -128,3 +135,96 @@ def test_a_late_save_makes_as_many_requests_as_an_early_one(bucket, line):
         save_with(savers, step)
         counts.append(len(line.requests))
     assert counts[299] == counts[2]
+
+
+def downloaded(line):
+    return [request for request in line.requests if request.startswith("GET") and ".safetensors" in request]
+
+
+def test_a_reader_downloads_each_block_that_it_needs_once_and_no_other(bucket, line, monkeypatch):
+    monkeypatch.setattr(native, "_BLOCK_BYTES", 1)  # a block for each row
+    save(bucket.url, 1)
+    name = next(name for (_, name), values in STATE.values.items() if values.ndim == 2)
+    region = (slice(2, 5), slice(0, 3))
+    with ThreadPoolExecutor(4) as pool:  # as the replicas on a node do
+        readers = [latest_checkpoint(bucket.url, verify=lambda _: None) for _ in range(4)]
+        for values in pool.map(lambda reader: reader.read(WEIGHTS, name, region), readers):
+            assert np.array_equal(values, STATE.values[WEIGHTS, name][region])
+    assert len(downloaded(line)) == 3
+
+
+def test_damage_in_the_bucket_is_found_and_a_stale_copy_goes(bucket):
+    savers = make_savers(bucket.url)
+    save_with(savers, 1, 2)
+    key = "checkpoints/step_000002/weights-00000.safetensors"
+    bucket.write(key, bucket.read(key)[:-1] + b"?")
+    assert (copy := latest_checkpoint(bucket.url).folder).name == "step_000001"
+    for key in bucket.names("checkpoints/step_000001/"):
+        bucket.delete(f"checkpoints/step_000001/{key}")
+    with pytest.raises(UserError, match="does not match its checksum"):
+        latest_checkpoint(bucket.url)
+    assert not copy.exists()
+
+
+def test_a_reader_that_another_node_overtakes_takes_the_next_checkpoint(bucket, line):
+    save(bucket.url, 1)
+    files = {name: bucket.read(f"checkpoints/step_000001/{name}") for name in bucket.names("checkpoints/step_000001/")}
+
+    def save_again_and_prune(request):
+        if ".safetensors" in request and "step_000001" in request:
+            for name, content in files.items():
+                bucket.write(f"checkpoints/step_000002/{name}", content)
+                bucket.delete(f"checkpoints/step_000001/{name}")
+
+    line.watch = save_again_and_prune
+    checkpoint = history.share_latest(bucket.url)
+    line.watch = lambda _: True
+    assert checkpoint.folder.name == "step_000002"
+    assert_identical(contents(checkpoint), {key: value for key, value in STATE.values.items() if key[0] == WEIGHTS})
+    assert not any("moment" in request for request in downloaded(line))
+
+
+def test_saves_in_an_outage_reach_the_disk_at_once_and_the_bucket_later(bucket, line, monkeypatch, tmp_path):
+    monkeypatch.setattr(base, "ATTEMPTS", 10**6)
+    save_with(savers := make_savers(bucket.url, ranks=2), 1)
+    line.watch = lambda _: True
+    for step in (2, 3, 4):
+        start(savers, step)
+    wait_until(lambda: len(list(tmp_path.glob("cache/**/staged/**/part-*.json"))) == 6)
+    line.watch = lambda _: False
+    for saver in savers:
+        saver.wait()
+    assert list(history.complete_folders(bucket.url)) == [3, 4] and not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_sigterm_in_an_outage_saves_and_the_next_start_goes_on_from_there(
+    bucket, line, tiny_recipe, tmp_path, monkeypatch, read_metrics, caplog
+):
+    def preempted(self, record, log=RunDir.log):
+        log(self, record)
+        if record["step"] == 3 and not caplog.text:
+            line.watch = lambda _: True
+            signal.raise_signal(signal.SIGTERM)
+
+    job = ["checkpoint.every=2", "data.eval=[]", "train.micro_batch=8"]
+    mindllm.train(tiny_recipe, [*job, f"output_dir={tmp_path}/unbroken"])
+    monkeypatch.setattr(RunDir, "log", preempted)
+    with pytest.raises(RunError, match=r"Saving obs://.* failed"):
+        mindllm.train(tiny_recipe, [*job, f"output_dir={bucket.url}/run"])
+    line.watch = lambda _: False
+    caplog.set_level(logging.INFO, "mindllm")
+    result = mindllm.train(tiny_recipe, [*job, f"output_dir={bucket.url}/run"])
+    assert f"Resuming from {bucket.url}/run/checkpoints/step_000004" in caplog.messages
+    assert (result["restarts"], result["lost_steps"]) == (1, 0) and not list(tmp_path.glob("cache/**/*.safetensors"))
+    ours, theirs = bucket.get_folder("run", tmp_path / "run"), tmp_path / "unbroken"
+    assert untimed(read_metrics(ours)) == untimed(read_metrics(theirs))
+    assert_identical(*(contents(latest_checkpoint(run), STATE_KINDS) for run in (ours, theirs)))
+
+
+def test_a_refused_job_does_not_take_a_run_from_its_owner(bucket, tiny_recipe):
+    job = [f"output_dir={bucket.url}/run", "train.steps=1", "data.eval=[]", "train.micro_batch=8"]
+    mindllm.train(tiny_recipe, job)
+    before = {name: bucket.read(name) for name in bucket.names()}
+    with pytest.raises(UserError, match="seed is 1 instead of 0"):
+        mindllm.train(tiny_recipe, [*job, "seed=1"])
+    assert {name: bucket.read(name) for name in bucket.names()} == before

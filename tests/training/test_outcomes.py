@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -88,3 +89,29 @@ def test_the_metrics_are_cut_back_from_their_end(tmp_path):
 def test_a_suggested_command_quotes_its_path(tmp_path):
     said = str(mindllm.init("llama/finetune_8b_64gb", out=str(tmp_path / "my run.yaml")))
     assert Path(shlex.split(said.rpartition("run: ")[2])[-1]).is_file()
+
+
+def tree(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_commands_that_only_look_or_are_refused_leave_no_trace(tiny_recipe, job, tmp_path, free_port):
+    mindllm.show(job)
+    assert not (tmp_path / "run").exists()
+    mindllm.train(job, ["train.steps=1"])
+    before, other = tree(tmp_path / "run"), tmp_path / "other.jsonl"
+    other.write_text("".join((tiny_recipe.parent / "train.jsonl").read_text().splitlines(True)[5:]))
+    assert mindllm.show(job, [f"data.train={other}"])["rows"] != mindllm.show(job)["rows"]
+    mindllm.evaluate(job, [f"data.eval={other}"])
+    mindllm.check(job)
+    for command in (mindllm.train, partial(mindllm.launch_training, master_port=free_port)):
+        for change in (f"data.train={other}", "seed=1"):
+            with pytest.raises(mindllm.UserError, match="This run differs"):
+                command(job, [change])
+    assert tree(tmp_path / "run") == before
+
+
+def test_the_held_out_loss_before_step_1_is_recorded(job, tmp_path, read_metrics):
+    mindllm.train(job, ["optimizer.lr=1e-30"])  # too small to move a weight
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert first["initial_eval_loss"] == last["eval_loss"] and "initial_eval_loss" not in last

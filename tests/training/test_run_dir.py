@@ -63,7 +63,7 @@ def test_damage_that_one_rank_finds_sends_all_back(tmp_path, monkeypatch):
 def test_the_forked_child_of_a_dead_job_holds_no_lock(tmp_path):
     script = f"""
 import os, pathlib, sys
-from mindllm.training.run_dir import RunLock
+from mindllm.training.run_lock import RunLock
 with RunLock(pathlib.Path({str(tmp_path)!r})).held():
     if os.fork() == 0:
         sys.stdin.read()
@@ -72,6 +72,7 @@ with RunLock(pathlib.Path({str(tmp_path)!r})).held():
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as job:
         assert job.wait(60) == 0
         with RunDir(tmp_path, World()).held() as folder:
+            folder.claim()
             folder.check_still_held()
 
 
@@ -82,9 +83,12 @@ def test_without_locks_the_earlier_job_gives_way(tmp_path, monkeypatch, caplog, 
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with RunDir(tmp_path, World()).held() as first:
-        first.check_still_held()
-        with RunDir(tmp_path, World()).held(), pytest.raises(RunError, match="taken over by another job"):
-            first.check_still_held()
+        first.claim()
+        with RunDir(tmp_path, World()).held() as second:
+            first.check_still_held()  # The second may yet be refused.
+            second.claim()
+            with pytest.raises(RunError, match="taken over by another job"):
+                first.check_still_held()
     assert "offers no locks" in caplog.text
 
 

@@ -12,6 +12,7 @@ import pytest
 from mindllm.checkpoint import latest_checkpoint
 from mindllm.formats.arrays import whole
 from mindllm.spec.params import FIRST_MOMENT, STATE_KINDS
+from tests.training.test_divergence import with_noise
 from tests.virtual.kit import MINDLLM, RUN, SMALL_HOST, WARM_UP, assert_follows, environment, last_step, trace_of
 
 FOUR_CARDS = ["parallel.dp=2", "parallel.mp=2", "parallel.shard_optimizer=true"]
@@ -142,3 +143,12 @@ def test_fp32_reduce_leaves_only_each_ranks_own_rounding(launch, cli, virtual, t
         errors[choice] = max(np.linalg.norm(found[n] - exact[n]) / np.linalg.norm(exact[n]) for n in matrices)
     print(f"\nrelative error of a matrix's summed gradient over dp 4, by fp32_reduce: {errors}")
     assert errors["true"] < 1e-6 < 1e-3 < errors["false"] < 1e-2
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("layout", ["parallel.dp=2", "parallel.pp=2"])
+def test_a_rollback_empties_the_cards_queues_and_follows_the_cpu(launch, on_cpu, tiny_recipe, tmp_path, layout):
+    settings = [*with_noise(tiny_recipe, tmp_path), "model.layers=2", "train.max_rollbacks=1", "optimizer.lr=5e-3"]
+    ours, theirs = launch(*settings, layout), on_cpu(*settings)
+    assert any("rollback" in line for line in ours)
+    assert_follows(ours, theirs, "fp32")

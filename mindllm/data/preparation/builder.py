@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,11 @@ class PreparedData:
     eval: dict[str, Dataset]  # by source
     rows_version: int = ROWS_VERSION
     warnings: Sequence[str] = ()
+    new: Sequence[Path] = ()  # what this process has added to output_dir
+
+    def discard_new(self) -> None:
+        for path in self.new:
+            storage.remove(path)
 
     @property
     def report(self) -> Report:
@@ -59,10 +64,19 @@ class PreparedData:
 
 
 def prepare(
-    config: Config, tokenizer: Tokenizer, vocab: int, *, rows_version: int = ROWS_VERSION, trains: bool = True
+    config: Config,
+    tokenizer: Tokenizer,
+    vocab: int,
+    *,
+    rows_version: int = ROWS_VERSION,
+    trains: bool = True,
+    scratch: Path | None = None,
 ) -> PreparedData:
-    """The rows of `config.data`, for a model with `vocab` ids. Work done earlier in `output_dir` is reused."""
-    data, preparer = config.data, _Preparer(config, tokenizer, vocab, rows_version)
+    """The rows of `config.data`, for a model with `vocab` ids. Work done earlier in `output_dir` is reused.
+
+    New work goes there too, unless there is a `scratch` folder.
+    """
+    data, preparer = config.data, _Preparer(config, tokenizer, vocab, rows_version, scratch)
     if not data.train and not data.eval:
         raise UserError("There is no data. List files in data.train or data.eval.")
     part: Part = "train" if data.held_out or data.split else "all"
@@ -80,7 +94,7 @@ def prepare(
     warnings = [*warn_of_files(preparer.located, data), *Report.total(reports).warnings()]
     for warning in warnings:
         logger.warning("%s.", warning)
-    return PreparedData(train, held_out, rows_version, warnings)
+    return PreparedData(train, held_out, rows_version, warnings, preparer.new)
 
 
 def publish(config: Config) -> None:
@@ -91,11 +105,14 @@ def publish(config: Config) -> None:
 
 
 class _Preparer:
-    def __init__(self, config: Config, tokenizer: Tokenizer, vocab: int, rows_version: int) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, vocab: int, rows_version: int, scratch: Path | None
+    ) -> None:
         self.data, self.tokenizer, self.vocab, self.rows_version = config.data, tokenizer, vocab, rows_version
         self.allows_changes = config.checkpoint.allow_changes
         self.located: dict[Source, Located] = {}
-        self.root = storage.local_path(config.output_dir) / "data"
+        self.root, self.scratch = storage.local_path(config.output_dir) / "data", scratch
+        self.new: list[Path] = []
 
     def rows(self, sources: Sequence[Source], part: Part) -> Dataset:
         """The rows of some sources together. The raw ones are packed with one another."""
@@ -152,7 +169,12 @@ class _Preparer:
             if stamp(inputs) != state:
                 raise UserError(f"{name} changed while it was read. Run this again once it is complete.")
             _require_targets(counter.report, name)
-            logger.info("Prepared %s in %s", name, storage.address(folder))
+            place = (
+                "for this command alone. `mindllm prepare` keeps its work."
+                if self.scratch
+                else f"in {storage.address(folder)}"
+            )
+            logger.info("Prepared %s %s", name, place)
             origin = {"settings": settings, "stamp": state, "files": list(map(storage.address, files))}
             return origin | counter.save(partial)
 
@@ -167,9 +189,26 @@ class _Preparer:
                     name,
                 )
                 return self._open(old_folder)
-        folder = stem.with_name(f"{stem.name}-{cache.content_digest(inputs, self.root)[:10]}")
-        cache.make_once(folder, Written, make)
-        return self._open(folder)
+        digest = cache.content_digest(inputs, self._note(f".{state}.digest"))
+        folder = stem.with_name(f"{stem.name}-{digest[:10]}")
+        return self._open(self._make_once(folder, Written, make)[0])
+
+    def _make_once(
+        self, folder: Path, kind: type[cache.Kind], make: Callable[[Path], dict[str, Any]]
+    ) -> tuple[Path, cache.Kind]:
+        def make_new(partial: Path) -> dict[str, Any]:
+            self.new += [folder, cache.lock_file(folder)]
+            return make(partial)
+
+        folder = cache.place(folder, self.scratch)
+        return folder, cache.make_once(folder, kind, make_new)
+
+    def _note(self, name: str) -> Path:
+        """A small file that spares a later command some reading."""
+        if (self.root / name).exists():
+            return self.root / name
+        self.new.append(path := (self.scratch or self.root) / name)
+        return path
 
     def _open(self, folder: Path) -> Dataset:
         manifest = check_prepared(folder, self.data)
@@ -179,7 +218,7 @@ class _Preparer:
                 f"{self.tokenizer.fingerprint}), so every id from record 1 on would be misread. "
                 "Set tokenizer.path to that tokenizer, or prepare the raw files again."
             )
-        stored.verify_once(folder, manifest, self.root)
+        stored.verify_once(folder, manifest, self._note)
         rows = stored.open_written(folder, manifest, self.tokenizer.pad_id)
         if manifest.largest_id >= self.vocab:
             for index in range(len(rows)):
@@ -220,7 +259,7 @@ class _Preparer:
                     advance()
             return {"settings": settings, "stamp": state} | counter.save(partial)
 
-        manifest = cache.make_once(folder, Tallied, make)
+        folder, manifest = self._make_once(folder, Tallied, make)
         if manifest.report.rows != len(rows):
             raise UserError(f"{folder} does not count the rows that {file} has. Delete that folder.")
         return stored.open_tallied(folder, manifest, rows.__getitem__, names, self.tokenizer.pad_id)

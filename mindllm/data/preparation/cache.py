@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from xxhash import xxh3_64_hexdigest
 
 from mindllm import console, storage
-from mindllm.data.sources import MANIFEST, stamp
+from mindllm.data.sources import MANIFEST
 from mindllm.data.types import Report
 from mindllm.errors import RunError, UserError, brief
 from mindllm.storage.parsing import Fields, wrap_errors
@@ -105,11 +105,23 @@ def read_manifest(folder: Path, kind: type[Kind]) -> Kind:
 
 def find(folder: Path, kind: type[Kind]) -> Kind | None:
     """The manifest of a folder that is here, or that an earlier job left in the bucket."""
-    if not (folder / MANIFEST).is_file():
+    return read_manifest(folder, kind) if _is_made(folder) else None
+
+
+def place(folder: Path, scratch: Path | None) -> Path:
+    """A command that only looks has a `scratch` folder, for what nobody has made yet."""
+    return scratch / folder.name if scratch and not _is_made(folder) else folder
+
+
+def lock_file(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.lock")
+
+
+def _is_made(folder: Path) -> bool:
+    if storage.url_of(folder) and not (folder / MANIFEST).is_file():
         with _lock(folder):
-            if not _download(folder):
-                return None
-    return read_manifest(folder, kind)
+            return _download(folder)
+    return (folder / MANIFEST).is_file()
 
 
 def make_once(folder: Path, kind: type[Kind], make: Callable[[Path], dict[str, Any]]) -> Kind:
@@ -148,9 +160,8 @@ def _cause(error: Exception, folder: Path) -> str:
     return f"MindSpore could not write its files, and {free:,.0f} MB are free. Free some space, or change output_dir."
 
 
-def content_digest(files: Sequence[Path], notes: Path) -> str:
-    """Of the files' names and bytes. A file in `notes` keeps it while their sizes and dates stay."""
-    note = notes / f".{stamp(files)}.digest"
+def content_digest(files: Sequence[Path], note: Path) -> str:
+    """Of the files' names and bytes. `note` keeps it, and must be named after their sizes and dates."""
     with suppress(OSError, ValueError):
         return f"{int(note.read_text(), 16):016x}"
     blocks = [(file, start) for file in files for start in range(0, file.stat().st_size + 1, _BLOCK_BYTES)]
@@ -184,7 +195,7 @@ def _lock(folder: Path) -> Iterator[None]:
     """The kernel releases this lock when its holder dies, so nobody waits for a process that is gone."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    lock = FileLock(lock_file(folder))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)

@@ -92,10 +92,10 @@ class RowCounter:
         self._is_target[targets] = True
 
 
-def verify_once(folder: Path, manifest: Written, notes: Path) -> None:
-    """MindSpore's reader can crash on a damaged shard. A mark in `notes` spares the same files another reading."""
+def verify_once(folder: Path, manifest: Written, note: Callable[[str], Path]) -> None:
+    """MindSpore's reader can crash on a damaged shard. A note spares the same files another reading."""
     files = [file for shard in shards(folder, manifest) for file in (shard, Path(f"{shard}.db"))]
-    mark = notes / f".{stamp([folder / MANIFEST, *files])}.verified"
+    mark = note(f".{stamp([folder / MANIFEST, *files])}.verified")
     if manifest.checksums is None or mark.exists():
         return
     with console.phase(f"Verifying {folder}", announce=False):

@@ -47,6 +47,8 @@ class Client(Protocol):
 
     def download(self, url: str, path: Path) -> None: ...
 
+    def read(self, url: str, start: int, size: int) -> bytes: ...
+
     def upload(self, path: Path, url: str) -> None: ...
 
     def copy(self, url: str, target: str) -> None: ...
@@ -71,6 +73,9 @@ class Store:
 
     def download(self, url: str, path: Path) -> None:
         self._ask(f"download {url}", lambda: self._client.download(url, path))
+
+    def read(self, url: str, start: int, size: int) -> bytes:
+        return self._ask(f"download {url}", lambda: self._client.read(url, start, size))
 
     def upload(self, path: Path, url: str) -> None:
         self._ask(f"upload {url}", lambda: self._client.upload(path, url))

@@ -45,6 +45,13 @@ class MoxingClient:
     def download(self, url: str, path: Path) -> None:
         self._file.copy(url, str(path))
 
+    def read(self, url: str, start: int, size: int) -> bytes:
+        with self._file.File(url, "rb") as file:
+            file.seek(start)
+            if len(content := file.read(size)) != size:
+                raise _CutShort
+        return content
+
     def upload(self, path: Path, url: str) -> None:
         self._file.copy(str(path), url)
         if self._file.stat(url).length != path.stat().st_size:

@@ -50,6 +50,10 @@ class S3Client:
     def download(self, url: str, path: Path) -> None:
         self.s3.download_file(*_split(url), str(path), Config=self._transfer)
 
+    def read(self, url: str, start: int, size: int) -> bytes:
+        bucket, key = _split(url)
+        return self.s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{start + size - 1}")["Body"].read()
+
     def upload(self, path: Path, url: str) -> None:
         self.s3.upload_file(str(path), *_split(url), Config=self._transfer)
 
