@@ -6,7 +6,7 @@ A rank overwrites one short record in a file on its node, which costs it no more
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
@@ -73,6 +73,16 @@ def beat(**changes: Any) -> None:
             open(os.open(Path(attempt.folder, str(os.getpid())), os.O_RDWR | os.O_CREAT), "wb") as file,
         ):
             file.write(json.dumps(asdict(_last)).ljust(_RECORD_BYTES).encode())  # in place, so even on a full disk
+
+
+@contextmanager
+def untimed() -> Iterator[None]:
+    was_timed = _last.is_timed
+    beat(is_timed=False)
+    try:
+        yield
+    finally:
+        beat(is_timed=was_timed)
 
 
 def beating(items: Iterable[_T]) -> Iterator[_T]:

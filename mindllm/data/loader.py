@@ -20,9 +20,7 @@ _PREFETCHED_BATCHES = 2
 
 def step_rows(rows: Dataset, config: Config, first_row: int, steps: int = 1) -> np.ndarray:
     """The indices of the global batches that follow `first_row` rows of the run, as [steps, global_batch]."""
-    size = config.train.global_batch
-    places = np.arange(first_row, first_row + steps * size)
-    return rows.order(places, config.seed if config.data.shuffle else None).reshape(steps, size)
+    return _rows_from(rows, config, first_row, steps * config.train.global_batch).reshape(steps, -1)
 
 
 def batch_history(run: Mapping[str, Any]) -> list[list[int]]:
@@ -34,8 +32,11 @@ def rows_of_step(rows: Dataset, config: Config, step: int, run: Mapping[str, Any
     """With the batch sizes that a recorded `run` has used, if there is one."""
     history = batch_history(run) if run else [[0, 0, config.train.global_batch]]
     steps, first_row, size = next(batch for batch in reversed(history) if batch[0] < step)
-    places = first_row + (step - 1 - steps) * size + np.arange(size)
-    return rows.order(places, config.seed if config.data.shuffle else None)
+    return _rows_from(rows, config, first_row + (step - 1 - steps) * size, size)
+
+
+def _rows_from(rows: Dataset, config: Config, first_row: int, count: int) -> np.ndarray:
+    return rows.order(np.arange(first_row, first_row + count), config.seed if config.data.shuffle else None)
 
 
 def train_dataset(rows: Dataset, config: Config, *, first_row: int = 0, dp_rank: int) -> Any:

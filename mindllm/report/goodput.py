@@ -1,6 +1,7 @@
 """`goodput.json`: what a run's faults have cost it. It is apart from the metrics, which no restart changes."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Goodput(Fields):
 
     @property
     def share(self) -> float:
-        return self.kept_seconds / self.seconds if self.seconds else 0.0
+        return self.kept_seconds / self.seconds if self.seconds else math.nan
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(include={"restarts", "rollbacks", "lost_steps", "slow_rank"}) | {"goodput": self.share}

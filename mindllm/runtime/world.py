@@ -80,7 +80,7 @@ class World:
         matrix = ms.Tensor(np.ones((size, size), np.float16 if self.chip else np.float32))
         ends: list[float] = []
         while len(ends) < 2 or ends[-1] - ends[0] < seconds:  # The first also copies the matrix.
-            product = ms.mint.matmul(matrix, matrix)
+            product = ms.ops.MatMul()(matrix, matrix)
             (ms.runtime.synchronize if self.chip else product.asnumpy)()  # A CPU has no stream to wait for.
             ends.append(time.perf_counter())
         return (ends[-1] - ends[0]) / (len(ends) - 1)

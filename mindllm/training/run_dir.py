@@ -63,11 +63,14 @@ class RunDir:
                     stack.enter_context(self._lock.held())
                     storage.discard(self._notes)
                 self.world.barrier()
-                self._lock.owner = self.exchange(self._lock.owner)[0]  # also the proof that the folder is shared
+                last_job = self._lock.last_token() if self.world.rank == 0 else None
+                note = self.exchange({"owner": self._lock.owner, "last": last_job})[0]  # It proves the folder shared.
+                self._lock.owner = note["owner"]
             except OSError as error:
                 raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
             try:
-                self._finish_uploads()
+                if storage.url_of(self.path):
+                    self._finish_uploads(note["last"])
                 with self._until_end:
                     yield self
             except OSError as error:
@@ -211,9 +214,7 @@ class RunDir:
             return ""
         return f" To go back to before step {first}, where the run diverged, add checkpoint.resume={steps[-1]}."
 
-    def _finish_uploads(self) -> None:
-        if not (storage.url_of(self.path) and (job := self._lock.last_token())):
-            return
+    def _finish_uploads(self, job: str) -> None:
         if self.world.rank == 0 and staging.rank_folder(self.path, job, 0).exists():  # It ran here, so these are newer.
             logs = [self.path / history.METRICS, self.path / GOODPUT, *(self.path / EVENTS).glob("*")]
             storage.push(*filter(Path.is_file, logs))

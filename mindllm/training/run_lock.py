@@ -38,11 +38,12 @@ class RunLock:
         storage.write_json(self._owner_file, self.owner)
         storage.push(self._owner_file)
 
-    def last_token(self) -> str | None:
-        """That of the job that last claimed the folder."""
+    def last_token(self) -> str:
+        """That of the job that last claimed the folder, if one has."""
+        path = storage.fetch(self._owner_file)
         with suppress(UserError, KeyError):
-            return storage.read_json(storage.fetch(self._owner_file))["token"]
-        return None
+            return str(storage.read_json(path)["token"])
+        return "none"
 
     def check_remote(self) -> None:
         """A bucket has no locks either, and a job that was given up for dead may still be running."""

@@ -145,9 +145,8 @@ class Trainer:
                 state = self._steps(state, request, initial)
                 self._beat(state.step, "ending", is_timed=False)
             finally:
-                heartbeat.beat(is_timed=False)
-                self.engine.stop_profiler()
-                with console.phase("Saving"):
+                with heartbeat.untimed(), console.phase("Saving"):
+                    self.engine.stop_profiler()
                     self.run_dir.wait()
             rolls_back = state.must_roll_back(train, last)
             if state.step == last and not rolls_back:
@@ -172,7 +171,8 @@ class Trainer:
                 if state.must_roll_back(train, schedule.steps):
                     break
                 started, args = time.perf_counter(), self._step_args(state, request)
-                result, computing = (SKIPPED, 0.0) if skips(step) else self._compute(inputs, args)
+                self._beat(step, "reading data", is_timed=not skips(step - 1))  # Skipped steps are read too.
+                result, computing = (SKIPPED, 0.0) if skips(step) else self._compute(next(inputs), args)
                 record = _record(args, result, seconds := time.perf_counter() - started) | _flags(state, result)
                 record |= initial if step == 1 else {}
                 state = self._after(state, args, result)
@@ -199,11 +199,10 @@ class Trainer:
                     break
         return state
 
-    def _compute(self, inputs: Iterator[StepInputs], args: StepArgs) -> tuple[StepResult, float]:
-        self._beat(args.step, "reading data")
-        batch, started = next(inputs), time.perf_counter()
+    def _compute(self, inputs: StepInputs, args: StepArgs) -> tuple[StepResult, float]:
+        started = time.perf_counter()
         self._beat(args.step, "computing", is_timed=args.step not in (self.schedule.config.ascend.profile_steps or ()))
-        result, seconds = self.engine.step(batch, args), time.perf_counter() - started
+        result, seconds = self.engine.step(inputs, args), time.perf_counter() - started
         if not result.skipped:  # The first update may have had to build its kernels.
             self.step_times.append(seconds)
         return result, seconds
@@ -230,8 +229,8 @@ class Trainer:
     def _save(self, state: TrainState) -> None:
         self._beat(state.step, "saving")
         slices = list(heartbeat.beating(self.engine.state_dict()))
-        self._beat(state.step, "saving", is_timed=False)
-        self.run_dir.save(state, slices)
+        with heartbeat.untimed():
+            self.run_dir.save(state, slices)
 
     def _beat(self, step: int, phase: heartbeat.Phase, *, is_timed: bool = True) -> None:
         """Nothing is timed until the run knows how long its steps take."""

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections import defaultdict
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -35,30 +36,45 @@ CPU = ["parallel.dp=2", "train.precision=fp16", "train.loss_scale={initial: 1048
 CARDS = ["device=ascend", "train.precision=bf16", "model.layers=2", "ascend.deterministic=true"]
 # The settings, whether the job writes to a bucket, its faults, and the steps that it has for each.
 JOBS = {
-    "CPU workers on a disk": (CPU, False, 70, 16),
-    "CPU workers and a bucket": (CPU, True, 82, 22),
-    "virtual cards, dp 2": ([*CARDS, "parallel.dp=2", "parallel.shard_optimizer=true"], True, 24, 16),
-    "virtual cards, pp 2": ([*CARDS, "parallel.pp=2"], True, 24, 16),
+    "CPU workers on a disk": (CPU, False, 55, 16),
+    "CPU workers and a bucket": (CPU, True, 61, 22),
+    "virtual cards, dp 2": ([*CARDS, "parallel.dp=2", "parallel.shard_optimizer=true"], True, 42, 11),
+    "virtual cards, pp 2": ([*CARDS, "parallel.pp=2"], True, 42, 11),
 }
 RECIPE = """
 device: cpu
 model: {family: baichuan2, layers: 1, hidden: 32, heads: 2, ffn: 64, dropout: 0.1}
 tokenizer: {train_vocab: 400}
-data: {train: [train.json, %s], eval: dev.json, seq_length: 160}
-train: {global_batch: 4, micro_batch: 2, eval_every: 7, hang_timeout: 10}
+data: {train: %s, eval: [{path: dev.json, format: chid_zero_shot}], seq_length: 32}
+train: {global_batch: 4, micro_batch: 2, eval_every: 7, hang_timeout: 8}
 optimizer: {lr: 3e-3, schedule: cosine}
 checkpoint: {every: 4}
 """
 
 
-def write_cloze(path, passages, draw):
-    """In ChID's form, so that there is an accuracy, and with it a best checkpoint."""
-    blanks = {f"#idiom{number:06d}#": draw.randrange(10) for number in range(passages)}
+def write_cloze(path, draw):
+    """A word or its anagram, in ChID's form, so that there is an accuracy, and with it a best checkpoint."""
+    words = [
+        "object",
+        "method",
+        "class",
+        "value",
+        "called",
+        "should",
+        "return",
+        "instance",
+        "attribute",
+        "default",
+        "special",
+        "sequence",
+    ]
+    blanks = [f"#idiom{number:06d}#" for number in range(len(words))]
     records = [
-        {"content": [f"{'ABCDEFGHIJ'[n] * 3}{blank}"], "candidates": list("abcdefghij")} for blank, n in blanks.items()
+        {"content": [f"the {blank}"], "candidates": ["".join(draw.sample(word, len(word))), word]}
+        for blank, word in zip(blanks, words, strict=True)
     ]
     path.write_text("\n".join(map(json.dumps, records)))
-    path.with_name(f"{path.stem}_answer.json").write_text(json.dumps(blanks))
+    path.with_name(f"{path.stem}_answer.json").write_text(json.dumps(dict.fromkeys(blanks, 1)))
 
 
 class Saboteur:
@@ -135,12 +151,13 @@ class Saboteur:
 @pytest.fixture(scope="module")
 def recoveries():
     yield (found := defaultdict(list))
-    print_table("All jobs", found)
+    if found:
+        print_table("All jobs", found)
 
 
 def print_table(title, seconds):
     print(f"\n{title}")
-    for kind, each in (seconds | {"in all": [value for each in seconds.values() for value in each] or [0]}).items():
+    for kind, each in (seconds | {"in all": [*chain(*seconds.values())]}).items():
         print(f"  {kind}: {len(each)}, median {statistics.median(each):.1f} s, longest {max(each):.1f} s to recover")
 
 
@@ -151,10 +168,8 @@ def test_a_job_ends_as_if_nothing_had_happened(
     if subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
         pytest.skip("this machine allows no user namespace, in which to fill a disk")
     settings, has_bucket, count, steps = JOBS[name]
-    count = int(os.environ.get("TRIAL", count))
     draw, disk, steps = random.Random(name), tmp_path / "disk", count * steps
-    write_cloze(tmp_path / "train.json", 400, draw)
-    write_cloze(tmp_path / "dev.json", 16, draw)
+    write_cloze(tmp_path / "dev.json", draw)
     (tmp_path / "run.yaml").write_text(RECIPE % (tiny_recipe.parent / "train.jsonl"))
     variables = with_faults(tmp_path, "an HCCL call that fails on request", "a CPU's all-reduce that fails on request")
     if "device=ascend" in settings:
