@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-Phase = Literal["starting", "reading data", "computing", "evaluating", "logging", "saving", "ending"]
+Phase = Literal["starting", "failing", "reading data", "computing", "evaluating", "logging", "saving", "ending"]
 
 LEAST_TIMEOUT = 120.0  # A network disk takes a minute and a half to fail over.
 _VARIABLE = "MINDLLM_ATTEMPT"

@@ -89,7 +89,7 @@ def _prepare_to_resume(job: Job, model: OpenModel, resumed: Checkpoint | None) -
 
 
 def _with_goodput(output: Path, summary: str, **fields: object) -> Result:
-    goodput = read_goodput(storage.fetch_copy(output / GOODPUT))
+    goodput = read_goodput(output / GOODPUT)
     return Result(f"{summary}\n{goodput}" if goodput else summary, **fields, **(goodput or Goodput()).as_json())
 
 
@@ -130,7 +130,7 @@ def _get_ready(job: Job, output: Path, node_rank: int) -> None:
     if node_rank == 0 and (output / ".job").exists():
         with RunLock(output).held():
             pass
-    if resumed := resume.starting_point(job.config, verify=lambda _: None):
+    if resumed := resume.starting_point(job.config, job.config.checkpoint.resume, verify=lambda _: None):
         resume.check_settings(job.config, resumed)
     _prepare_to_resume(job, job.open(resumed), resumed)
     if node_rank == 0:

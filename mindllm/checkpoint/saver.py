@@ -59,6 +59,7 @@ class Saver:
         self._extras |= {**tokenizer.files, "config.yaml": dump_config(config).encode()}
         output = storage.local_path(config.output_dir)
         self._staging = staging.rank_folder(output, job, rank) if storage.url_of(output) else None
+        self._hold = self._staging and staging.hold(self._staging)
         self._writer, self._completer = ThreadPoolExecutor(1, "checkpoint"), ThreadPoolExecutor(1, "manifest")
         self._written: Future[None] | None = None
         self._pending: deque[Future[None]] = deque()
@@ -92,6 +93,9 @@ class Saver:
     def wait(self) -> None:
         """Block until the saves under way have ended, and raise RunError if one failed."""
         self._wait_while(lambda: True)
+
+    def close(self) -> None:
+        self._hold = None
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         while self._pending and condition():
@@ -231,7 +235,8 @@ def check_space(
     present = [step for step in history.complete_folders(config.output_dir) if step <= done]
     kept = history.survivors([*present, *sorted(saves)[:-1]], config.checkpoint)
     best = keeps_best and len(kept) < len(present) + len(saves) - 1  # It may be one that pruning would take.
-    count = max(len(kept) + best + 1 - len(present), 1)
+    has_spare = len(history.survivors(present, config.checkpoint)) + best < len(present)  # It goes after one step.
+    count = max(len(kept) + best + 1 - len(present), 0 if has_spare else 1)
     if free < count * size:
         raise UserError(
             f"{config.output_dir} has {_gb(free)} free, but the run needs {_gb(count * size)} at its peak: {count} "

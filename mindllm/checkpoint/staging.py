@@ -10,6 +10,7 @@ from filelock import FileLock
 from mindllm import console, storage
 from mindllm.checkpoint import history
 from mindllm.checkpoint.native import MANIFEST, TENSOR_FILES, part_marker, write_manifest
+from mindllm.errors import UserError
 from mindllm.formats.huggingface import parse_architecture
 from mindllm.formats.weights import Base
 from mindllm.storage.parsing import Fields
@@ -37,6 +38,12 @@ def rank_folder(output: Path, job: str, rank: int) -> Path:
     return output / _HOME / job / str(rank)
 
 
+def hold(rank_folder: Path) -> storage.SharedLock:
+    """Shows a second job on this node that the first is alive."""
+    rank_folder.mkdir(parents=True, exist_ok=True)
+    return storage.SharedLock(rank_folder.parent)
+
+
 def upload_part(local: Path, folder: Path) -> None:
     """The marker goes last."""
     for pattern in (TENSOR_FILES, _MARKERS):
@@ -62,6 +69,9 @@ def finish_uploads(output: Path, job: str, rank: int, barrier: Callable[[], None
     home = output / _HOME
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / ".lock"):  # A node's first rank to come uploads for all, as ranks may have moved.
+        with storage.unshared(home / job) as has_ended:
+            if not has_ended:
+                raise UserError(f"Another job is training in {storage.address(output)}. Stop it, or change output_dir.")
         for marker in sorted((home / job).glob(f"*/step_*/{_MARKERS}")):
             if not history.is_complete(folder := _target(output, marker.parent)):
                 with console.phase(f"Uploading what the last job left of {storage.address(folder)}"):

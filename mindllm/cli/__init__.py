@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 import mindllm
-from mindllm import console
+from mindllm import console, heartbeat
 from mindllm.cli.arguments import parse
 from mindllm.errors import RunError, UserError
 from mindllm.result import Result, finite
@@ -42,6 +42,7 @@ def _become(command: list[str], chip: str, cards: int, trace: str | None) -> int
 
 def execute(operation: Callable[[], Result], as_json: bool = False) -> int:
     code = _run(operation, as_json)
+    heartbeat.beat(is_timed=True, timeout=heartbeat.LEAST_TIMEOUT)  # Exiting can hang too.
     if code and "MS_ROLE" in os.environ:
         # At a normal exit MindSpore waits for its peers, which are waiting for this rank.
         sys.stdout.flush()

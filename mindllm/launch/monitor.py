@@ -80,7 +80,8 @@ class Monitor:
             outcome = outcome.model_copy(update={"cause": outcome.cause + standings(self._heartbeats)})
         # The config is as it was, so what is refused only now is a passing matter, such as a full disk.
         is_mistake = outcome.exit_code == _MISTAKE and (self._has_trained or not self._had_trained)
-        may_pass = outcome.kind != "finished" and not (outcome.is_unrecoverable or is_mistake)
+        is_lasting = outcome.is_unrecoverable or any(beat.is_unrecoverable for beat in self._heartbeats.values())
+        may_pass = outcome.kind != "finished" and not (is_lasting or is_mistake)
         restarts = may_pass and all(report.may_restart for report in self.reports.values())
         return Verdict(outcome=outcome, restarts=restarts, has_trained=self._has_trained)
 

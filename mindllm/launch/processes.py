@@ -7,6 +7,7 @@ can wait hours for its scheduler. So msrun only starts the processes, and this o
 import ctypes
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,6 +37,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _NOISE = "Event base dispatch success"  # MindSpore logs this at exit, whatever its log level.
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # Ranks that stop on request do so together, after saving.
 _WERE_STOPPED = "the workers were stopped by a signal."
+_INTERRUPTED = Outcome(kind="interrupted", exit_code=128 + signal.SIGTERM, cause=_WERE_STOPPED)
 _SENDERS = {
     -signal.SIGTERM: " MindSpore sends that signal to a rank that has lost a peer or the scheduler.",
     -9: " The kernel sends that signal when the host runs out of memory.",  # Windows has no name for SIGKILL.
@@ -60,16 +62,18 @@ class Workers(ExitStack):
         """Runs `python ARGUMENTS` as each rank. A failure to is reported like any other."""
         self.enter_context(_adopting_orphans())
         self.callback(self._kill_all)
+        self.enter_context(_forwarding_signals(self._running, self.asked_to_stop))
         try:
             with console.phase(f"Starting {len(self._cluster.local_ranks)} workers, with logs in {self._log_dir}"):
-                self._roll.mkdir()
+                self._roll.mkdir(parents=True)
                 self._run_msrun(arguments)
                 self._call_roll()
             first = log_of(self._log_dir, str(self._cluster.local_ranks[0]))
             self._shown = self.enter_context(first.open(encoding="utf-8", errors="replace"))
         except (OSError, RunError) as error:
             self._outcome = Outcome(kind="failed", cause=str(error))
-        self.enter_context(_forwarding_signals(self._running, self.asked_to_stop))
+        if self.asked_to_stop.is_set():
+            self._outcome = _INTERRUPTED
 
     def report(self, may_restart: bool) -> NodeReport:
         """Also shows what the node's first rank has added to its log."""
@@ -84,9 +88,10 @@ class Workers(ExitStack):
             _kill([self._running.pop(name)])
         if not (self._outcome or self._running.keys() - {SCHEDULER}):
             self._outcome = max(self._ended.values(), key=lambda each: (each.kind == "failed", each.exit_code))
-        for line in self._shown:
-            if _NOISE not in line:
-                console.write(line.rstrip("\n"))
+        with suppress(OSError):  # A network disk's hiccup must not end the job.
+            for line in self._shown:
+                if _NOISE not in line:
+                    console.write(line.rstrip("\n"))
         return NodeReport(
             node=self._cluster.node_rank,
             may_restart=may_restart and not self.asked_to_stop.is_set(),
@@ -104,10 +109,9 @@ class Workers(ExitStack):
         elif status in _STOPPED and is_asked:  # The others may still be saving.
             self._ended[name] = failure(name, status, log)
         elif status == -signal.SIGTERM and is_asked:  # before its first step, with nothing to save
-            self._outcome = self._outcome or Outcome(kind="interrupted", exit_code=128 - status, cause=_WERE_STOPPED)
+            self._outcome = self._outcome or _INTERRUPTED
         else:
-            is_unrecoverable = any(beat.is_unrecoverable for beat in self._heartbeats.values())
-            self._outcome = self._outcome or failure(name, status, log, is_unrecoverable)
+            self._outcome = self._outcome or failure(name, status, log)
 
     def _run_msrun(self, arguments: Sequence[str]) -> None:
         msrun = [sys.executable, "-c", "from mindspore.parallel.cluster.run import main; main()"]
@@ -143,20 +147,20 @@ class Workers(ExitStack):
     def _kill_all(self) -> None:
         self._read_roll()  # msrun may have failed halfway.
         _kill(list(self._running.values()))
+        shutil.rmtree(self._attempt.folder, ignore_errors=True)
 
 
 def names(cluster: Cluster) -> list[str]:
     return [*map(str, cluster.local_ranks), *([SCHEDULER] if cluster.node_rank == 0 else [])]
 
 
-def failure(name: str, status: int, log: Path, is_unrecoverable: bool = False) -> Outcome:
+def failure(name: str, status: int, log: Path) -> Outcome:
     how = f"exit code {status}" if status > 0 else f"signal {-status} ({signal.strsignal(-status)})"
     return Outcome(
         kind="failed",
         exit_code=status if status > 0 else 128 - status,
         cause=f"{who(name)} ended first, with {how}.{_SENDERS.get(status, '')}",
         evidence=f" The end of {log}:\n{_last_words(log)}",
-        is_unrecoverable=is_unrecoverable,
     )
 
 
@@ -228,8 +232,11 @@ def _forwarding_signals(running: dict[str, int], asked: threading.Event) -> Iter
 
 def _last_words(log: Path) -> str:
     """The last traceback of a log, whole, or else its last lines."""
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - 65536, 0))
-        lines = file.read().decode(errors="replace").splitlines()
+    try:
+        with log.open("rb") as file:
+            file.seek(max(log.stat().st_size - 65536, 0))
+            lines = file.read().decode(errors="replace").splitlines()
+    except OSError as error:
+        return f"It cannot be read: {error.strerror}."
     starts = [index for index, line in enumerate(lines) if line.startswith("Traceback")]
     return "\n".join(lines[starts[-1] :] if starts else lines[-_TAIL_LINES:])

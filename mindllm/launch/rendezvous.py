@@ -4,6 +4,8 @@ Node 0 listens on the master port, and decides for all. It gives each attempt's 
 of an earlier attempt can join a later one.
 """
 
+import math
+import select
 import socket
 import threading
 from contextlib import suppress
@@ -29,7 +31,6 @@ class Plan(Fields):
     workers: int
     nodes: int
     scheduler_port: int
-    has_trained: bool
 
 
 class Master:
@@ -44,7 +45,7 @@ class Master:
             self._server = self._listen(cluster)
             with socket.create_server((cluster.master_addr, 0), family=self._server.address_family) as free:
                 port = free.getsockname()[1]
-        self.plan = Plan(workers=cluster.workers, nodes=cluster.nodes, scheduler_port=port, has_trained=has_trained)
+        self.plan = Plan(workers=cluster.workers, nodes=cluster.nodes, scheduler_port=port)
         if self._server:
             threading.Thread(target=self._server.serve_forever, args=(0.05,), name="master", daemon=True).start()
 
@@ -95,8 +96,8 @@ class Master:
                 self._connected.add(node := report.node)
             line.wfile.write(_encoded(self.plan))
             while True:
+                _await_line(line.connection, report.timeout)
                 report = NodeReport.model_validate_json(line.rfile.readline(_MAX_LINE_BYTES))
-                line.connection.settimeout(max(report.timeout, _ANSWER_SECONDS))
                 with self._changed:
                     self._monitor.hear(report)
                     verdict = self._verdict
@@ -106,7 +107,7 @@ class Master:
         except (OSError, ValueError) as error:
             with self._changed:
                 if node is not None and node in self._monitor.reports:
-                    self._monitor.lose(node, _how_lost(error, line.connection))
+                    self._monitor.lose(node, _how_lost(error))
         finally:
             with self._changed:
                 self._connected -= {node}
@@ -164,6 +165,7 @@ class Member:
 
     def _ask(self) -> bytes:
         self._socket.sendall(_encoded(self._report))
+        _await_line(self._socket, self._report.timeout)
         return self._answers.readline(_MAX_LINE_BYTES)
 
     def _keep_reporting(self) -> None:
@@ -171,10 +173,9 @@ class Member:
             while (answer := self._ask()) == _NO_VERDICT:
                 self._has_news.wait(_REPORT_SECONDS)
                 self._has_news.clear()
-                self._socket.settimeout(max(self._report.timeout, _ANSWER_SECONDS))
             self._verdict = Verdict.model_validate_json(answer)
         except (OSError, ValueError) as error:
-            report, outcome = self._report, lost(self._cluster, 0, _how_lost(error, self._socket))
+            report, outcome = self._report, lost(self._cluster, 0, _how_lost(error))
             self._verdict = Verdict(
                 outcome=outcome.model_copy(update={"cause": outcome.cause + standings(report.heartbeats)}),
                 restarts=report.may_restart,
@@ -186,7 +187,13 @@ def _encoded(message: Fields) -> bytes:
     return message.model_dump_json().encode() + b"\n"
 
 
-def _how_lost(error: Exception, line: socket.socket) -> str:
-    if isinstance(error, TimeoutError):
-        return f"its launcher has been silent for {line.gettimeout() or 0:.0f} s"
-    return "its launcher has gone"
+def _await_line(line: socket.socket, seconds: float) -> None:
+    """A second at a time, so that it does not count if a batch system suspends the whole job."""
+    (poll := select.poll()).register(line, select.POLLIN)
+    count = math.ceil(max(seconds, _ANSWER_SECONDS))
+    if not any(poll.poll(1000) for _ in range(count)):
+        raise TimeoutError(f"it has been silent for {count} s")
+
+
+def _how_lost(error: Exception) -> str:
+    return str(error) if isinstance(error, TimeoutError) else "its launcher has gone"

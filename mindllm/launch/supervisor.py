@@ -52,17 +52,18 @@ def _owning(log_dir: Path, node_rank: int) -> AbstractContextManager[bool]:
 def run_workers(cluster: Cluster, arguments: Sequence[str], log_dir: Path, max_restarts: int = 0) -> None:
     """Run `python ARGUMENTS` as each of this node's ranks. When this returns or raises, none of them is left."""
     check_host()
-    attempt, false_starts = Attempt("", time.time(), restarts=0, has_trained=False), 0
-    with _owning(log_dir, cluster.node_rank):
+    launched, has_trained, false_starts = time.time(), False, 0
+    with _owning(log_dir, cluster.node_rank), tempfile.TemporaryDirectory(prefix="mindllm-") as folder:
         for restarts in itertools.count():
+            attempt = Attempt(f"{folder}/{restarts}", launched, restarts, has_trained)
             verdict = _run_once(cluster, arguments, log_dir, attempt, may_restart=restarts < max_restarts)
             if (outcome := verdict.outcome).kind == "finished":
                 return
             if not verdict.restarts:
                 raise WorkerFailed(outcome) if outcome.kind == "failed" else WorkersStopped(outcome)
-            attempt = replace(attempt, restarts=restarts + 1, has_trained=attempt.has_trained or verdict.has_trained)
-            logger.warning("%s%s\nRestart %d of %d.", outcome.cause, outcome.evidence, attempt.restarts, max_restarts)
-            _keep_logs(cluster, log_dir, attempt.restarts)
+            has_trained |= verdict.has_trained
+            logger.warning("%s%s\nRestart %d of %d.", outcome.cause, outcome.evidence, restarts + 1, max_restarts)
+            _keep_logs(cluster, log_dir, restarts + 1)
             if false_starts := 0 if verdict.has_trained else false_starts + 1:
                 time.sleep(min(_PAUSE_SECONDS * 2 ** min(false_starts - 1, 10), _MAX_PAUSE_SECONDS))
 
@@ -82,12 +83,10 @@ def _run_once(
     patience = REJOIN_SECONDS if attempt.restarts else CLUSTER_TIMEOUT
     report = NodeReport(node=cluster.node_rank, may_restart=may_restart)
     peers = Member(cluster, report, patience) if cluster.node_rank else Master(cluster, attempt.has_trained, patience)
-    with closing(peers), tempfile.TemporaryDirectory(prefix="mindllm-", ignore_cleanup_errors=True) as folder:
-        attempt = replace(attempt, folder=folder, has_trained=peers.plan.has_trained)
-        with Workers(replace(cluster, master_port=peers.plan.scheduler_port), attempt, log_dir) as workers:
-            workers.start(arguments)
-            while not (verdict := peers.exchange(workers.report(may_restart))):
-                time.sleep(POLL_SECONDS)
+    with closing(peers), Workers(replace(cluster, master_port=peers.plan.scheduler_port), attempt, log_dir) as workers:
+        workers.start(arguments)
+        while not (verdict := peers.exchange(workers.report(may_restart))):
+            time.sleep(POLL_SECONDS)
     return verdict.model_copy(update={"restarts": False}) if workers.asked_to_stop.is_set() else verdict
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt
 
 from mindllm import storage
-from mindllm.errors import UserError, brief, counted
+from mindllm.errors import RunError, UserError, brief, counted
 from mindllm.storage.parsing import Fields, wrap_errors
 
 logger = logging.getLogger(__name__)
@@ -47,8 +47,12 @@ class Goodput(Fields):
 def read_goodput(path: Path) -> Goodput | None:
     """A run of an earlier release has none. No run or report fails for want of these figures."""
     try:
-        with wrap_errors(path, "Delete it."):
-            return Goodput.model_validate(storage.read_json(path)) if path.is_file() else None
-    except UserError as error:
+        with wrap_errors(storage.address(path), "Delete it."):
+            return (
+                Goodput.model_validate(storage.read_json(copy))
+                if (copy := storage.fetch_copy(path)).is_file()
+                else None
+            )
+    except (OSError, RunError, UserError) as error:
         logger.warning("Restarts and goodput are unknown. %s", error)
         return None

@@ -96,7 +96,7 @@ def read_run(name: str, metrics: Path) -> Run:
             name,
         )
     settings = dict(_settings(read_file(config).values, ())) if config.is_file() else {}
-    return Run(name, curves, settings, read_goodput(storage.fetch_copy(metrics.with_name(GOODPUT))))
+    return Run(name, curves, settings, read_goodput(metrics.with_name(GOODPUT)))
 
 
 def _lines(path: Path) -> Iterator[_Line]:

@@ -15,7 +15,7 @@ class GoodputMeter:
     def __init__(self, path: Path, started: float, is_new_run: bool) -> None:
         """The time since the last job counts only as far as one launcher was in charge: a run may rest for a week."""
         self._path, attempt = path, Attempt.here()
-        self.figures = earlier = (None if is_new_run else read_goodput(storage.fetch(path))) or Goodput()
+        self.figures = earlier = (None if is_new_run else read_goodput(path)) or Goodput()
         launched, restarts = (attempt.launched, attempt.restarts) if attempt else (started, 0)
         counted = earlier.launcher_restarts if launched == earlier.launched else -(not earlier.is_finished)
         self._update(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from mindllm import storage
 from mindllm.checkpoint import Checkpoint, DamagedFile, history, latest_checkpoint
@@ -16,7 +16,7 @@ from mindllm.mesh import Mesh
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import STATE_KINDS
 from mindllm.spec.placement import shards
-from mindllm.training.run_dir import RunDir, resume_point
+from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -33,9 +33,10 @@ _FREE = (
 _RECOVERY = ("train.skip_steps", "train.grad_norm_limit")
 
 
-def starting_point(config: Config, verify: Callable[[Checkpoint], None]) -> Checkpoint | None:
+def starting_point(
+    config: Config, wanted: Literal["latest", "never"] | int, verify: Callable[[Checkpoint], None]
+) -> Checkpoint | None:
     _refuse_own_checkpoint_as_weights(config)
-    wanted = resume_point(config)
     if wanted == "never":
         return None
     if wanted == "latest" or _has_gone_back(config, wanted):
@@ -65,7 +66,10 @@ def agree_on_start(config: Config, folder: RunDir, before: int | None = None) ->
     def verify(checkpoint: Checkpoint) -> None:
         compare_notes(checkpoint.step, _damage_in_share(checkpoint, config, folder.world.rank))
 
-    checkpoint = latest_checkpoint(config.output_dir, verify, before) if before else starting_point(config, verify)
+    if before:
+        checkpoint = latest_checkpoint(config.output_dir, verify, before)
+    else:
+        checkpoint = starting_point(config, folder.resume_point(config), verify)
     if checkpoint is None:
         compare_notes(0, None)
         return None

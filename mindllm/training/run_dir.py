@@ -34,11 +34,6 @@ VISIBLE_SECONDS = 90.0  # NFS may cache a file's absence for a minute
 _REPORTS = (history.METRICS, GOODPUT, EVENTS, "config.yaml", "profile", "graphs")
 
 
-def resume_point(config: Config) -> Literal["latest", "never"] | int:
-    """`checkpoint.resume` is for a launch's first start. Once that has trained, a restart must not undo its work."""
-    return "latest" if (attempt := Attempt.here()) and attempt.has_trained else config.checkpoint.resume
-
-
 class RunDir:
     """One on each rank. Rank 0 writes all but the other ranks' shards."""
 
@@ -49,7 +44,8 @@ class RunDir:
         self._uploader = storage.Uploader(*(self.path / name for name in reports), permit=self._lock.check_remote)
         self._metrics: MetricsLog | None = None
         self._goodput: GoodputMeter | None = None
-        self._started, self._until_end, self._is_claimed = time.time(), ExitStack(), False
+        self._started, self._until_end = time.time(), ExitStack()
+        self._is_claimed = self._is_restart = False
 
     def __str__(self) -> str:
         return storage.address(self.path)
@@ -64,13 +60,15 @@ class RunDir:
                     storage.discard(self._notes)
                 self.world.barrier()
                 last_job = self._lock.last_token() if self.world.rank == 0 else None
-                note = self.exchange({"owner": self._lock.owner, "last": last_job})[0]  # It proves the folder shared.
-                self._lock.owner = note["owner"]
+                has_trained = bool((attempt := Attempt.here()) and attempt.has_trained)
+                # This is also the proof that the folder is shared.
+                notes = self.exchange({"owner": self._lock.owner, "last_job": last_job, "has_trained": has_trained})
+                self._lock.owner, self._is_restart = notes[0]["owner"], any(note["has_trained"] for note in notes)
             except OSError as error:
                 raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
             try:
                 if storage.url_of(self.path):
-                    self._finish_uploads(note["last"])
+                    self._finish_uploads(notes[0]["last_job"])
                 with self._until_end:
                     yield self
             except OSError as error:
@@ -100,10 +98,12 @@ class RunDir:
             time.sleep(0.05)
         return [storage.read_json(path) for path in paths]
 
+    def resume_point(self, config: Config) -> Literal["latest", "never"] | int:
+        """`checkpoint.resume` is for a launch's first start. A restart must not undo what that has trained."""
+        return "latest" if self._is_restart else config.checkpoint.resume
+
     def claim(self) -> None:
         """Until here, a job that is refused has changed nothing. All ranks call it."""
-        if self._is_claimed:
-            return
         if self.world.rank == 0:
             self._lock.claim()
         self._is_claimed = True
@@ -120,7 +120,7 @@ class RunDir:
         kept_seconds: float,
     ) -> None:
         """Readies the folder for a run from `state`, which will save after the steps in `saves`. All ranks call it."""
-        self._identity = identity
+        self._identity, self._train = identity, config.train
         self._saver = Saver(
             config,
             model.architecture,
@@ -132,9 +132,13 @@ class RunDir:
             before=self.sync,
             job=str(self._lock.owner["token"]),
         )
-        if self.world.rank == 0:
-            check_space(config, model.architecture, state.step, saves, keeps_best)
-        self.claim()
+        self._until_end.callback(self._saver.close)
+        if self._is_claimed:  # A rollback is about to fetch the metrics.
+            self.sync()
+        else:
+            if self.world.rank == 0:
+                check_space(config, model.architecture, state.step, saves, keeps_best)
+            self.claim()
         if self.world.rank == 0:
             history.delete_unfinished(self.path)
             history.set_aside_after(self.path, state.step)
@@ -142,7 +146,7 @@ class RunDir:
             storage.write_text(self.path / "config.yaml", dump_config(config))
             self._metrics = MetricsLog(storage.fetch(self.path / history.METRICS), state.step)
             if saves:
-                is_new = not self._goodput and resume_point(config) == "never"
+                is_new = not self._goodput and self.resume_point(config) == "never"
                 self._goodput = self._goodput or GoodputMeter(self.path / GOODPUT, self._started, is_new)
                 self._goodput.go_back(0 if is_new else self._metrics.lost_steps, kept_seconds, len(state.rollbacks))
         self.world.barrier()
@@ -175,11 +179,11 @@ class RunDir:
             self._metrics.sync()
             self._goodput.write()
             fields["kept_seconds"] = self._goodput.figures.kept_seconds
-        self._saver.save(state.step, slices, fields, state.divergence.doubtful)
+        self._saver.save(state.step, slices, fields, state.doubtful(self._train))
 
     def prune(self, state: TrainState) -> None:
         """A save is known to be good only once the next step's loss is."""
-        self._saver.prune(state.best_step, state.divergence.doubtful)
+        self._saver.prune(state.best_step, state.doubtful(self._train))
 
     def finish(self, state: TrainState) -> None:
         """After the last step, which no other follows to vouch for."""

@@ -67,6 +67,7 @@ class TrainState:
     loss: float | None = None
     best_step: int | None = None  # of the highest accuracy on the first held-out source that has one
     best_accuracy: float = 0.0
+    former_bests: tuple[int, ...] = ()  # that a rollback would make the best again
     owes_evaluation: bool = False  # A signal cannot wait for one, so the run that resumes makes it.
     divergence: Divergence = field(default_factory=Divergence)
     rollbacks: tuple[tuple[int, int], ...] = ()  # the first and the last step that each passes over
@@ -84,6 +85,7 @@ class TrainState:
         return replace(
             state,
             divergence=Divergence(**divergence | {"losses": tuple(divergence["losses"])}),
+            former_bests=tuple(saved.get("former_bests", ())),
             rollbacks=tuple((first, last) for first, last in saved.get("rollbacks", ())),
         )
 
@@ -111,7 +113,18 @@ class TrainState:
         state = replace(self, owes_evaluation=False)
         if accuracy is None or accuracy <= self.best_accuracy:
             return state
-        return replace(state, best_step=self.step, best_accuracy=accuracy)
+        former = tuple(sorted(self._bests_before(self.divergence.doubtful)))
+        return replace(state, best_step=self.step, best_accuracy=accuracy, former_bests=former)
+
+    def doubtful(self, train: TrainConfig) -> set[int]:
+        """The steps before which a checkpoint is to be kept. To roll back to one takes the best of its time too."""
+        steps = self.divergence.doubtful
+        may_roll_back = len(self.rollbacks) < train.max_rollbacks
+        return steps | {best + 1 for best in self._bests_before(steps) if may_roll_back}
+
+    def _bests_before(self, steps: set[int]) -> set[int]:
+        bests = (*self.former_bests, self.best_step or 0)
+        return {max((best for best in bests if best < step), default=0) for step in steps} - {0}
 
     def failure(self) -> str | None:
         """Why a run that ends here is no success."""
@@ -129,6 +142,8 @@ class TrainState:
 
     def after(self, result: StepResult, config: Config) -> "TrainState":
         moved = replace(self, step=self.step + 1, rows=self.rows + config.train.global_batch)
+        if rollback := self.rollback_of(moved.step):  # What came before it is not blamed a second time.
+            return replace(moved, divergence=replace(self.divergence, last_update=self.rollbacks[rollback - 1][0]))
         if result is SKIPPED:
             return moved
         scale = self.scale.after(result.overflow, config.train)

@@ -144,8 +144,14 @@ class Trainer:
             try:
                 state = self._steps(state, request, initial)
                 self._beat(state.step, "ending", is_timed=False)
+            except Unrecoverable:
+                heartbeat.beat(is_timed=False, is_unrecoverable=True)
+                raise
+            except Exception:  # Its peers must not wait long for its uploads, which the next start can finish.
+                heartbeat.beat(phase="failing", is_timed=True)
+                raise
             finally:
-                with heartbeat.untimed(), console.phase("Saving"):
+                with console.phase("Saving"):
                     self.engine.stop_profiler()
                     self.run_dir.wait()
             rolls_back = state.must_roll_back(train, last)
@@ -165,7 +171,7 @@ class Trainer:
 
         batches = enumerate(self.source(state), state.step + 1)
         inputs = self.engine.prefetch((step, batch) for step, batch in batches if not skips(step))
-        has_saved = False
+        has_saved = state.step > 0
         with console.progress("Step", schedule.steps, done=state.step) as advance:
             for step in range(state.step + 1, schedule.steps + 1):
                 if state.must_roll_back(train, schedule.steps):

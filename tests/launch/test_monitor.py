@@ -84,7 +84,7 @@ def test_a_node_that_never_joins_ends_the_job():
         (False, [], {"outcome": {"exit_code": 2}}, False),
         (True, [STEPPING], {"outcome": {"exit_code": 2}}, False),
         (True, [], {"outcome": {"exit_code": 2}}, True),
-        (True, [STEPPING], {"outcome": {"is_unrecoverable": True}}, False),
+        (True, [replace(STEPPING, is_unrecoverable=True)], {"outcome": {}}, False),
         (True, [STEPPING], {"outcome": {}, "may_restart": False}, False),
     ],
     ids=["a kill", "a mistake", "a bad record", "a start that passed before", "divergence", "no restart left"],

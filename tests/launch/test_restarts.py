@@ -172,7 +172,7 @@ def test_when_a_node_is_lost_the_other_ends(launch, tmp_path, lost, how):
 @pytest.mark.prove
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_node_that_comes_back_joins_the_restart(launch, tmp_path, lost, assert_same_as_unbroken):
-    nodes = [launch("--max-restarts=2", node=node) for node in range(2)]
+    nodes = [launch("--max-restarts=2", "checkpoint.resume=never", node=node) for node in range(2)]
     nodes[0].wait_until(lambda: steps_in(tmp_path / "out") > 25)
     other, started = nodes[1 - lost], time.monotonic()
     processes = other.processes().values()
@@ -180,10 +180,27 @@ def test_a_node_that_comes_back_joins_the_restart(launch, tmp_path, lost, assert
     other.wait_until(lambda: "Restart 1 of 2" in other.output)
     print(f"\nnode {lost} killed: the other restarted after {time.monotonic() - started:.1f} s")
     assert not left_of(processes)
-    nodes[lost], done = launch("--max-restarts=2", node=lost), steps_in(tmp_path / "out")
+    nodes[lost], done = launch("--max-restarts=2", "checkpoint.resume=never", node=lost), steps_in(tmp_path / "out")
 
     other.wait_until(lambda: steps_in(tmp_path / "out") > done + 10)
     nodes[1].processes()[1].kill()
     assert [node.wait(300) for node in nodes] == [0, 0]
+    assert "Resuming from" in (tmp_path / f"out/logs/worker_1.attempt_{2 - lost}.log").read_text()
     assert all("rank 1 ended first, with signal 9" in node.output for node in nodes)
     assert_same_as_unbroken(tmp_path / "out")
+
+
+@pytest.mark.prove
+def test_two_nodes_that_are_suspended_whole_go_on_and_a_signal_to_one_ends_both(launch, tmp_path):
+    nodes = [launch("train.steps=1000000", "--max-restarts=1", node=node) for node in range(2)]
+    nodes[0].wait_until(lambda: steps_in(tmp_path / "out") > 20)
+    processes = [process for node in nodes for process in (node, *node.processes().values())]
+    for process in processes:
+        process.suspend()
+    time.sleep(15)
+    for process in processes:
+        process.resume()
+    done = steps_in(tmp_path / "out")
+    nodes[0].wait_until(lambda: steps_in(tmp_path / "out") > done + 100)
+    nodes[1].terminate()
+    assert [node.wait(60) for node in nodes] == [143, 143] and "Restart" not in nodes[0].output + nodes[1].output

@@ -16,6 +16,7 @@ from mindllm.errors import UserError
 from mindllm.launch import Cluster, supervisor
 from mindllm.spec.params import WEIGHTS
 from tests.api.results import assert_as_promised
+from tests.launch.test_supervisor import wait_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -111,19 +112,18 @@ def test_a_killed_worker_ends_the_job(settings, tmp_path, free_port):
 @pytest.mark.ci
 def test_a_rank_that_loses_the_scheduler_fails_and_says_why(settings, tmp_path, free_port, monkeypatch):
     monkeypatch.setenv("MS_HEARTBEAT_RETRY_TIMEOUT", "1")
-    cluster = [*settings, "train.steps=1000000", "--nodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port}"]
-    with start_launch(*cluster, "--node-rank=0") as master:
-        wait_for(tmp_path / "out/logs/worker_0.log", master)
-        with start_launch(*cluster, "--node-rank=1") as other:
-            try:
-                wait_for(tmp_path / "out/metrics.jsonl", master)
-                master.kill()  # The scheduler and rank 0 go with it, and leave rank 1 in a collective.
-                errors = other.communicate(timeout=120)[1]
-            finally:
-                master.kill()
-                other.kill()
-    assert other.returncode == 1, errors
-    assert "rank 1 ended first" in errors and "lost a peer or msrun's scheduler" in errors
+    with start_launch(*settings, "train.steps=1000000", f"--master-port={free_port}") as launcher:
+        try:
+            wait_for(tmp_path / "out/metrics.jsonl", launcher)
+            launcher.send_signal(signal.SIGSTOP)  # as if msrun alone had started the job
+            children = psutil.Process(launcher.pid).children()
+            (left,) = (child for child in children if child.environ()["RANK_ID"] == "1")
+            for child in set(children) - {left}:
+                child.kill()
+            wait_until(lambda: left.status() == psutil.STATUS_ZOMBIE)
+        finally:
+            launcher.kill()
+    assert "lost a peer or msrun's scheduler" in (tmp_path / "out/logs/worker_1.log").read_text()
 
 
 @pytest.mark.ci

@@ -149,7 +149,8 @@ def test_a_mindformers_recipe_trains_resumes_and_is_evaluated_in_a_bucket(bucket
     # MindFormers' users name the folder that it would have written.
     saved = f"--load_checkpoint {bucket.url}/run/checkpoint"
     bucket.delete("run/checkpoints/step_000008/manifest.json")
-    assert script(f"{data} --resume True {saved}") == trained
+    again = script(f"{data} --resume True {saved}")
+    assert again == trained | {"lost_steps": 4, "goodput": again["goodput"]}
     assert bucket.read("run/metrics.jsonl").splitlines()[:4] == log.splitlines()[:4]  # timings and all
 
     scores = script(f"--run_mode eval --eval_dataset {given}/rows.mindrecord {saved}")

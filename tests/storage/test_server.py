@@ -1,6 +1,7 @@
 """Transfers and checkpoints against a real S3 server."""
 
 import logging
+import math
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 
 import mindllm
 from mindllm import storage
-from mindllm.checkpoint import history, latest_checkpoint, native
+from mindllm.checkpoint import history, latest_checkpoint, native, staging
 from mindllm.errors import RunError, UserError
 from mindllm.runtime.world import World
 from mindllm.spec.params import STATE_KINDS, WEIGHTS
@@ -22,6 +23,7 @@ from tests.checkpoint.toys import assert_identical, contents
 from tests.launch.test_supervisor import wait_until
 from tests.storage.buckets import KEY, SECRET, WEED
 from tests.storage.toy_saves import STATE, assert_newest_is, save
+from tests.training.test_divergence import ruin_the_weights_at
 from tests.training.test_resume import untimed
 
 pytestmark = pytest.mark.ci
@@ -203,6 +205,7 @@ def test_sigterm_in_an_outage_saves_and_the_next_start_goes_on_from_there(
     def preempted(self, record, log=RunDir.log):
         log(self, record)
         if record["step"] == 3 and not caplog.text:
+            self.wait()
             line.watch = lambda _: True
             signal.raise_signal(signal.SIGTERM)
 
@@ -228,3 +231,17 @@ def test_a_refused_job_does_not_take_a_run_from_its_owner(bucket, tiny_recipe):
     with pytest.raises(UserError, match="seed is 1 instead of 0"):
         mindllm.train(tiny_recipe, [*job, "seed=1"])
     assert {name: bucket.read(name) for name in bucket.names()} == before
+
+
+def test_a_rollback_in_a_bucket_counts_every_lost_step(bucket, tiny_recipe, monkeypatch):
+    ruin_the_weights_at(monkeypatch, 3)
+    job = ["train.steps=9", "train.max_rollbacks=1", "checkpoint.every=2", "data.eval=[]", "train.micro_batch=8"]
+    result = mindllm.train(tiny_recipe, [*job, f"output_dir={bucket.url}/run"])
+    assert (result["rollbacks"], result["lost_steps"]) == (1, 7) and math.isfinite(result["loss"])
+
+
+def test_a_second_job_leaves_the_parts_that_a_live_one_has_staged(bucket):
+    savers = make_savers(bucket.url)
+    with pytest.raises(UserError, match="Another job is training"):
+        staging.finish_uploads(storage.local_path(bucket.url), "job", 0, lambda: None)
+    save_with(savers, 1)

@@ -49,4 +49,5 @@ def test_a_real_run_that_goes_back_shows_what_its_log_holds(cli, tiny_recipe, tm
     assert [line["step"] for line in lines if not line["skipped"]] == [1, 2, 4, 5]
     for tag in ("tokens", "eval_loss"):
         expected = [(line["step"], pytest.approx(line[tag])) for line in lines if tag in line]
-        assert tensorboard_reads(tmp_path, tag) == expected
+        initial = [(0, pytest.approx(lines[0]["initial_eval_loss"]))] if tag == "eval_loss" else []
+        assert tensorboard_reads(tmp_path, tag) == initial + expected

@@ -10,13 +10,15 @@ import pytest
 
 import mindllm
 from mindllm.checkpoint import history, latest_checkpoint
+from mindllm.config import Config
+from mindllm.config.training import TrainConfig
 from mindllm.errors import RunError
 from mindllm.spec.params import STATE_KINDS
 from mindllm.training.divergence import Divergence
 from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
 from mindllm.training.signals import Stopped
-from mindllm.training.state import SKIPPED
+from mindllm.training.state import SKIPPED, LossScale, TrainState
 from tests.checkpoint.toys import assert_identical, contents
 
 OVERFLOW = None
@@ -137,3 +139,21 @@ def test_a_spike_is_rolled_back_as_one_would_by_hand_and_the_run_then_learns(tin
     held_out = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
     print(f"\nsteps {first}-{last} peak at {max(line['loss'] for line in left[first:last]):.2f}; held out: {held_out}")
     assert held_out[80] < min(held_out[40], held_out[60])
+
+
+def test_the_best_checkpoint_from_before_a_spike_stays_while_a_rollback_may_need_it():
+    state = TrainState(LossScale(1.0))
+    for step, accuracy in [(4, 0.1), (8, 0.2), (21, 0.3), (22, 0.4)]:
+        state = replace(state, step=step, divergence=after([*[2.0] * 20, 9.0, 9.0][:step])).scored(accuracy)
+    assert (state.doubtful(TrainConfig()), state.doubtful(TrainConfig(max_rollbacks=1))) == ({20}, {8 + 1, 20})
+
+
+def test_what_a_second_rollback_blames_does_not_depend_on_the_checkpoints():
+    config, diverged = Config(), TrainState(LossScale(1.0), 24, divergence=after([2.0] * 20 + [9.0] * 4))
+    sound, ends = replace(SKIPPED, loss=2.0, skipped=False), []
+    for saved in (10, 19):
+        state = TrainState(LossScale(1.0), saved, divergence=after([2.0] * saved)).with_rollback(diverged)
+        while state.step < 24:
+            state = state.after(SKIPPED if state.rollback_of(state.step + 1) else sound, config)
+        ends.append(state.divergence)
+    assert ends[0] == ends[1]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from mindllm.errors import RunError, UserError
+from mindllm.heartbeat import Attempt
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Store:
     """A client whose requests outlast an outage, and whose errors name a remedy."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._answers = client, False
+        self._client, self._answers = client, Attempt.here() is not None  # A launcher has been answered.
 
     def list(self, prefix: str, wanted: Callable[[str], bool]) -> dict[str, Version]:
         return self._ask(f"list {prefix}", lambda: self._client.list(prefix, wanted))
