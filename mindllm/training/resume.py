@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Literal
 
 from mindllm import storage
@@ -11,13 +12,14 @@ from mindllm.config import Config
 from mindllm.config.model import LoraConfig
 from mindllm.data import ROWS_VERSION, PreparedData
 from mindllm.data.loader import batch_history
-from mindllm.errors import RunError, UserError, listed
+from mindllm.errors import RunError, Unrecoverable, UserError, listed
 from mindllm.mesh import Mesh
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import STATE_KINDS
 from mindllm.spec.placement import shards
 from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
+from mindllm.training.state import TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +35,10 @@ _FREE = (
 _RECOVERY = ("train.skip_steps", "train.grad_norm_limit")
 
 
-def starting_point(
-    config: Config, wanted: Literal["latest", "never"] | int, verify: Callable[[Checkpoint], None]
-) -> Checkpoint | None:
+Verify = Callable[[Checkpoint], None]
+
+
+def starting_point(config: Config, wanted: Literal["latest", "never"] | int, verify: Verify) -> Checkpoint | None:
     _refuse_own_checkpoint_as_weights(config)
     if wanted == "never":
         return None
@@ -50,12 +53,30 @@ def starting_point(
     return checkpoint
 
 
-def agree_on_start(config: Config, folder: RunDir, before: int | None = None) -> Checkpoint | None:
-    """The checkpoint that every rank finds sound, once its settings are known to be this run's.
+def agree_on_start(config: Config, folder: RunDir) -> Checkpoint | None:
+    """The checkpoint that every rank finds sound, once its settings are known to be this run's."""
+    if checkpoint := _agree(config, folder, partial(starting_point, config, folder.resume_point(config))):
+        logger.info("Resuming from %s", storage.address(checkpoint.folder))
+        check_settings(config, checkpoint)
+    return checkpoint
 
-    A rollback takes the last one `before` a step.
-    """
 
+def roll_back(schedule: Schedule, folder: RunDir, diverged: TrainState) -> tuple[Checkpoint | None, TrainState]:
+    """The last good checkpoint, unless the run diverged before its first, and the state to go on in."""
+    config, first = schedule.config, diverged.divergence.first
+    checkpoint = _agree(config, folder, partial(latest_checkpoint, config.output_dir, before=first))
+    if checkpoint is None and schedule.first_save < first:
+        raise Unrecoverable(
+            f"The run diverged at step {first}, and {folder} has no earlier checkpoint left to roll back to. "
+            "Restore one, or go on with train.max_rollbacks=0."
+        )
+    state = TrainState.at(checkpoint, config).with_rollback(diverged)
+    message = "Rollback %d of %d: going back to step %d, to pass over steps %d to %d."
+    logger.warning(message, len(state.rollbacks), config.train.max_rollbacks, state.step, *state.rollbacks[-1])
+    return checkpoint, state
+
+
+def _agree(config: Config, folder: RunDir, choose: Callable[[Verify], Checkpoint | None]) -> Checkpoint | None:
     def compare_notes(step: int, damage: str | None) -> None:
         notes = folder.exchange({"step": step, "damage": damage})
         if len(steps := {note["step"] for note in notes}) > 1:
@@ -66,16 +87,8 @@ def agree_on_start(config: Config, folder: RunDir, before: int | None = None) ->
     def verify(checkpoint: Checkpoint) -> None:
         compare_notes(checkpoint.step, _damage_in_share(checkpoint, config, folder.world.rank))
 
-    if before:
-        checkpoint = latest_checkpoint(config.output_dir, verify, before)
-    else:
-        checkpoint = starting_point(config, folder.resume_point(config), verify)
-    if checkpoint is None:
+    if (checkpoint := choose(verify)) is None:
         compare_notes(0, None)
-        return None
-    logger.info("Resuming from %s", storage.address(checkpoint.folder))
-    if not before:
-        check_settings(config, checkpoint)
     return checkpoint
 
 

@@ -16,11 +16,12 @@ from mindllm.data import Batch, PreparedData, train_batches
 from mindllm.errors import Unrecoverable
 from mindllm.inference.cloze import is_cloze
 from mindllm.report.runs import INITIAL
+from mindllm.runtime.world import World
 from mindllm.tokenizers import Tokenizer
 from mindllm.training.callbacks import Record, status_line, watching
 from mindllm.training.engine import StepInputs, TrainEngine
 from mindllm.training.frozen_head import warn_of_unlearnable_targets
-from mindllm.training.resume import agree_on_start, check_same_rows, identity
+from mindllm.training.resume import check_same_rows, identity, roll_back
 from mindllm.training.run_dir import RunDir
 from mindllm.training.schedule import Schedule
 from mindllm.training.signals import Stopped, StopRequest, stop_requests
@@ -57,24 +58,22 @@ def run_training(
     with ExitStack() as stack:
         engine = None
         while True:
-            saved = resumed.state if resumed else {}
-            if saved and saved["run"]["data"] != dataset.fingerprint:
+            if resumed and resumed.state["run"]["data"] != dataset.fingerprint:
                 state = state.with_other_data()
-            run_identity, saves = identity(config, data, resumed), schedule.last_saves(state.step)
-            run_dir.begin(
-                config, model, run_identity, state, saves, held_out.has_accuracy, saved.get("kept_seconds", 0)
+            saves, kept_seconds = (
+                schedule.last_saves(state.step),
+                resumed.state.get("kept_seconds", 0) if resumed else 0,
             )
+            run_identity = identity(config, data, resumed)
+            run_dir.begin(config, model, run_identity, state, saves, held_out.has_accuracy, kept_seconds)
             with watching(config, state.step, world.rank) as notify:
                 if state.step >= schedule.steps and not state.must_roll_back(config.train, schedule.steps):
                     logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", schedule.steps)
                     run_dir.drop_downloads()
                     return state
-                if engine is None:
-                    if world.rank == 0 and state.step == 0:
-                        warn_of_unlearnable_targets(config, model, dataset)
-                    with console.phase("Compiling"):
-                        engine = stack.enter_context(closing(TrainEngine(config, model.architecture, world)))
-                        engine.compile()
+                if engine is None and world.rank == 0 and state.step == 0:
+                    warn_of_unlearnable_targets(config, model, dataset)
+                engine = engine or stack.enter_context(closing(_compiled(config, model, world)))
                 with console.phase("Loading weights"):
                     engine.load(model.weights)
                 run_dir.drop_downloads()
@@ -83,15 +82,15 @@ def run_training(
             if not state.must_roll_back(config.train, schedule.steps):
                 return state
             engine.drain()
-            resumed = agree_on_start(config, run_dir, before=state.divergence.first)
-            if resumed is None and schedule.first_save < state.divergence.first:
-                raise Unrecoverable(
-                    f"The run diverged at step {state.divergence.first}, and {run_dir} has no earlier checkpoint left "
-                    "to roll back to. Restore one, or go on with train.max_rollbacks=0."
-                )
-            model, state = reopen(resumed), TrainState.at(resumed, config).with_rollback(state)
-            message = "Rollback %d of %d: going back to step %d, to pass over steps %d to %d."
-            logger.warning(message, len(state.rollbacks), config.train.max_rollbacks, state.step, *state.rollbacks[-1])
+            resumed, state = roll_back(schedule, run_dir, state)
+            model = reopen(resumed)
+
+
+def _compiled(config: Config, model: OpenModel, world: World) -> TrainEngine:
+    with console.phase("Compiling"):
+        engine = TrainEngine(config, model.architecture, world)
+        engine.compile()
+    return engine
 
 
 @dataclass(frozen=True)
