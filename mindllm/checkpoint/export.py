@@ -60,8 +60,13 @@ def export_weights(weights: Weights, prompting: Prompting | None, to: Format, ou
                 check_prompting(out, prompting, weights.architecture.family, prompting.all_stop_ids(weights.folder))
     if to == "hf" and config["model_type"] == "baichuan" and "auto_map" not in config:
         logger.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
-    if to == "hf" and config["model_type"] == "qwen2" and "tokenizer.model" in files and "tokenizer.json" not in files:
-        logger.warning("AutoTokenizer takes any Qwen2's tokenizer for Qwen's own. Load this one with LlamaTokenizer.")
+    if (
+        to == "hf"
+        and config["model_type"] in ("qwen2", "qwen3")
+        and "tokenizer.model" in files
+        and "tokenizer.json" not in files
+    ):
+        logger.warning("AutoTokenizer takes any Qwen's tokenizer for Qwen's own. Load this one with LlamaTokenizer.")
 
 
 def export_adapter(weights: Weights, prompting: Prompting | None, out: Path) -> None:

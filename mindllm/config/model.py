@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from mindllm import extensions
 from mindllm.config.section import BelowOne, Count, Factor, Location, NonNegative, Positive, Section, Whole
@@ -23,16 +23,29 @@ _PEFT_NAMES = {  # of layers and tables, in the models of transformers
 
 
 class RopeScaling(Section):
-    kind: Literal["linear", "llama3"]
-    """`linear` stretches every wavelength, and `llama3` only the long ones."""
+    kind: Literal["linear", "llama3", "yarn"]
+    """`linear` stretches every wavelength, and the others only the long ones. `yarn` also sharpens the attention."""
     factor: Factor
     """By how much."""
     original_positions: Count = 8192
-    """For `llama3`: the context that the model was first trained on."""
+    """For `llama3` and `yarn`: the context that the model was first trained on."""
     low_frequency_factor: Positive = 1.0
     """For `llama3`: waves with fewer turns in that context are stretched fully."""
     high_frequency_factor: Positive = 4.0
     """For `llama3`: waves with more turns in that context are left alone."""
+    beta_slow: Positive | None = None
+    """For `yarn`: waves with fewer turns in that context are stretched fully. Default: 1."""
+    beta_fast: Positive | None = None
+    """For `yarn`: waves with more turns in that context are left alone. Default: 32."""
+    attention_factor: Positive | None = None
+    """For `yarn`: multiplies queries and keys. Default: 1 + ln(`factor`) / 10."""
+
+    @model_validator(mode="after")
+    def _has_only_its_own_keys(self) -> "RopeScaling":
+        given = [key for key in ("beta_slow", "beta_fast", "attention_factor") if getattr(self, key)]
+        if given and self.kind != "yarn":
+            raise ValueError(f"`{given[0]}` is for the kind `yarn`; remove it")
+        return self
 
 
 class ModelConfig(Section):
@@ -52,6 +65,8 @@ class ModelConfig(Section):
     """Attention heads."""
     kv_heads: Count | None = None
     """Key and value heads. Default: the preset's if it has as many `heads`, else `heads`."""
+    head_dim: Count | None = None
+    """Width of a head. Default: the preset's if it has the same `hidden` and `heads`, else `hidden` / `heads`."""
     ffn: Count | None = None
     """Width of the feed-forward layer. Default: the family's ratio to `hidden`."""
     vocab: Count | None = None

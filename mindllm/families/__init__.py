@@ -17,10 +17,11 @@ from mindllm.families.gpt2 import GPT2
 from mindllm.families.gpt_moe import GPT_MOE
 from mindllm.families.llama import LLAMA
 from mindllm.families.qwen2 import QWEN2
+from mindllm.families.qwen3 import QWEN3
 from mindllm.spec.architecture import TRAINING_OPTIONS, Architecture
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
-FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, BLOOM, GPT_MOE)}
+FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, BLOOM, GPT_MOE)}
 _EXPERT_KEYS = {"experts", "top_k", "capacity_factor", "balance_loss"}
 # Past any published model. Every check walks the tensors, so a slip of some zeros must not reach one.
 LIMITS = {"layers": 512, "hidden": 2**18, "ffn": 2**22, "vocab": 2**24, "positions": 2**31 - 1}
@@ -90,12 +91,15 @@ def check_shape(arch: Architecture) -> None:
             raise UserError(f"model.{key}: this may be at most {most:,}. Lower it.")
     if arch.experts * len(arch.expert_layers) > _MAX_EXPERTS:
         raise UserError(f"model.experts: all layers together may have at most {_MAX_EXPERTS:,} experts. Lower it.")
-    if arch.hidden % arch.heads:
+    if arch.head_dim and arch.heads * arch.head_dim > LIMITS["hidden"]:
+        raise UserError(f"model.head_dim: all heads together may be at most {LIMITS['hidden']:,} wide. Lower it.")
+    if arch.hidden % arch.heads and not arch.head_dim:
         raise UserError(f"model.heads ({arch.heads}) must divide model.hidden ({arch.hidden}).")
     if arch.heads % arch.kv_heads:
         raise UserError(f"model.kv_heads ({arch.kv_heads}) must divide model.heads ({arch.heads}).")
     if arch.position_scheme == "rope" and arch.head_size % 2:
-        raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {arch.head_size}.")
+        source = "model.head_dim" if arch.head_dim else "model.hidden / model.heads"
+        raise UserError(f"RoPE needs an even head size, but {source} is {arch.head_size}.")
     if arch.experts and not arch.expert_layers:
         raise UserError("Experts sit in every second layer, so model.layers must be at least 2.")
 
@@ -115,6 +119,8 @@ def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int |
         derived["ffn"] = family.default_ffn(model.hidden)
     if model.heads is not None and (model.size is None or model.heads != _preset(family, model.size).heads):
         derived["kv_heads"] = model.heads
+    if derived.keys() & {"ffn", "kv_heads"}:
+        derived["head_dim"] = None
     base = family.smallest if model.size is None else _preset(family, model.size)
     return replace(base, **(derived | given))
 
@@ -130,10 +136,11 @@ def _from_stored(model: ModelConfig, given: dict[str, Any], stored: Architecture
     if model.size is not None:
         preset = _preset(family, model.size)
         claimed = {key: getattr(preset, key) for key in ("layers", "hidden", "heads")} | given
+    found = vars(stored) | {"head_dim": stored.head_size}
     clashes = [
-        f"{key} is {getattr(stored, key)} there and {value} here"
+        f"{key} is {found[key]} there and {value} here"
         for key, value in claimed.items()
-        if key not in free and value != getattr(stored, key)
+        if key not in free and value != found[key]
     ]
     if clashes:
         raise UserError(

@@ -32,7 +32,9 @@ _ROPE_KEYS: dict[str, dict[str, str]] = {
         "low_freq_factor": "low_frequency_factor",
         "high_freq_factor": "high_frequency_factor",
     },
+    "yarn": {"factor": "factor", "original_max_position_embeddings": "original_positions"},
 }
+_OPTIONAL_YARN_KEYS = ("beta_fast", "beta_slow", "attention_factor")  # which both call the same
 
 
 HF_DEFAULTS = {  # transformers', for keys that a config.json leaves out
@@ -51,13 +53,13 @@ def shape_from_hf(config: HfConfig) -> dict[str, Any]:
     require(config, "rope_interleaved", False)
     require(config, "quantization_config", None)
     hidden, heads = positive(config, "hidden_size"), positive(config, "num_attention_heads")
-    require(config, "head_dim", hidden // heads, None)
     return _rope_from_hf(config) | {
         "vocab": config["vocab_size"],
         "hidden": hidden,
         "layers": config["num_hidden_layers"],
         "heads": heads,
         "kv_heads": config.get("num_key_value_heads") or heads,
+        "head_dim": None if config.get("head_dim") is None else positive(config, "head_dim"),
         "ffn": config["intermediate_size"],
         "positions": config["max_position_embeddings"],
         "norm_eps": config.get("rms_norm_eps", 1e-6),
@@ -69,12 +71,14 @@ def shape_to_hf(arch: Architecture) -> dict[str, Any]:
     """RoPE is written as transformers 4 has it, which 5 reads too."""
     scaling = arch.rope_scaling
     settings = {key: getattr(scaling, field) for key, field in _ROPE_KEYS[scaling.kind].items()} if scaling else {}
+    settings |= scaling.model_dump(include=set(_OPTIONAL_YARN_KEYS), exclude_none=True) if scaling else {}
     return {
         "vocab_size": arch.vocab,
         "hidden_size": arch.hidden,
         "num_hidden_layers": arch.layers,
         "num_attention_heads": arch.heads,
         "num_key_value_heads": arch.kv_heads,
+        "head_dim": arch.head_size,
         "intermediate_size": arch.ffn,
         "max_position_embeddings": arch.positions,
         "hidden_act": "silu",
@@ -89,7 +93,7 @@ def _rope_from_hf(config: HfConfig) -> dict[str, Any]:
     rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
-    if kind in ("yarn", "dynamic", "longrope"):
+    if kind in ("dynamic", "longrope"):
         block = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         raise UserError(
             f"mindllm has no RoPE scaling of the kind {kind!r} yet. Remove `{block}`, but keep any `rope_theta` "
@@ -98,10 +102,15 @@ def _rope_from_hf(config: HfConfig) -> dict[str, Any]:
         )
     require(rope, "rope_type", *_ROPE_KEYS)
     require(rope, "partial_rotary_factor", 1)
-    if unknown := rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_ROPE_KEYS[kind]}:
+    keys = _ROPE_KEYS[kind]
+    if kind == "yarn":
+        rope = {key: value for key, value in rope.items() if value is not None and (key, value) != ("truncate", True)}
+        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+        keys = keys | {key: key for key in _OPTIONAL_YARN_KEYS if key in rope}
+    if unknown := rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor", *keys}:
         raise ValueError(f"`{min(unknown)}` is not supported with the `rope_type` {kind!r}")
     theta = positive({"rope_theta": 10000.0} | rope, "rope_theta")
-    settings = {field: positive(rope, key) for key, field in _ROPE_KEYS[kind].items()}
+    settings = {field: positive(rope, key) for key, field in keys.items()}
     return {"rope_theta": theta, "rope_scaling": RopeScaling(kind=kind, **settings) if settings else None}
 
 

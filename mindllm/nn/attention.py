@@ -7,6 +7,7 @@ from mindllm.nn import Layer
 from mindllm.nn.cache import CachedAttention
 from mindllm.nn.dropout import Dropout
 from mindllm.nn.linear import ALL_GATHER, Linear
+from mindllm.nn.norm import build_norm
 from mindllm.nn.positions import ApplyRotary
 from mindllm.runtime._mindspore import FlashAttentionScore, Muls
 from mindllm.runtime.context import BuildContext
@@ -89,6 +90,10 @@ class Attention(Layer):
         self.query = Linear(spec.query, ctx, f"{prefix}query.")
         self.key = Linear(spec.key, ctx, f"{prefix}key.")
         self.value = Linear(spec.value, ctx, f"{prefix}value.")
+        self.has_qk_norm = spec.qk_norm is not None
+        if spec.qk_norm:
+            self.query_norm = build_norm(spec.qk_norm, ctx, f"{prefix}query_norm.", "batch seq heads")
+            self.key_norm = build_norm(spec.qk_norm, ctx, f"{prefix}key_norm.", "batch seq kv_heads")
         self.rotate_query, self.rotate_key = ApplyRotary(ctx, "heads"), ApplyRotary(ctx, "kv_heads")
         if ctx.kernels.flash_attention:
             self.core = FlashAttention(spec, ctx)
@@ -103,6 +108,8 @@ class Attention(Layer):
         q = self.reshape(self.query(x, dropout_seeds), self.by_head)
         k = self.reshape(self.key(x, dropout_seeds), self.by_head)
         v = self.reshape(self.value(x, dropout_seeds), self.by_head)
+        if self.has_qk_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
         if cos_sin is not None:
             q, k = self.rotate_query(q, *cos_sin), self.rotate_key(k, *cos_sin)
         return self.output(self.reshape(self.core(q, k, v, masks, dropout_seeds), self.by_token), dropout_seeds)

@@ -32,7 +32,7 @@ class Block(Layer):
     def __init__(self, spec: BlockSpec, ctx: BuildContext, prefix: str) -> None:
         super().__init__()
         self.add_mlp = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")  # the block's output is always saved
-        ctx, hidden = ctx.recomputed("full"), spec.norm.hidden.size
+        ctx, hidden = ctx.recomputed("full"), spec.norm.width.size
         self.attention_norm = build(spec.norm, ctx, f"{prefix}attention_norm.")
         self.attention = build(spec.attention, ctx, f"{prefix}attention.")
         self.attention_dropout = hidden_dropout(ctx, f"{prefix}attention.output", spec.dropout, hidden)

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm of the hidden states, computed in fp32."""
+"""LayerNorm and RMSNorm over the last axis, computed in fp32."""
 
 import mindspore as ms
 from mindspore import Tensor, ops
@@ -22,19 +22,20 @@ class LayerNorm(Layer):
 
 
 class RMSNormalize(Layer):
-    """Each token over its root mean square, and the inverse of that."""
+    """Each vector over its root mean square, and the inverse of that."""
 
-    def __init__(self, spec: NormSpec, ctx: BuildContext) -> None:
+    def __init__(self, spec: NormSpec, ctx: BuildContext, leading: str) -> None:
         super().__init__()
-        self.eps = spec.eps
-        self.square = ctx.op(ops.Square(), "sp_tokens hidden")
-        self.mean = ctx.op(ops.ReduceMean(keep_dims=True), "sp_tokens hidden")
-        self.add_eps = ctx.op(ops.Add(), "sp_tokens 1, ")
-        self.rsqrt = ctx.op(ops.Rsqrt(), "sp_tokens 1")
-        self.mul = ctx.op(ops.Mul(), "sp_tokens hidden, sp_tokens 1")
+        self.eps, self.axis = spec.eps, len(leading.split())
+        x, statistic = f"{leading} {spec.width.axis}", f"{leading} 1"
+        self.square = ctx.op(ops.Square(), x)
+        self.mean = ctx.op(ops.ReduceMean(keep_dims=True), x)
+        self.add_eps = ctx.op(ops.Add(), f"{statistic}, ")
+        self.rsqrt = ctx.op(ops.Rsqrt(), statistic)
+        self.mul = ctx.op(ops.Mul(), f"{x}, {statistic}")
 
     def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        inverse = self.rsqrt(self.add_eps(self.mean(self.square(x), 1), self.eps))
+        inverse = self.rsqrt(self.add_eps(self.mean(self.square(x), self.axis), self.eps))
         return self.mul(x, inverse), inverse
 
 
@@ -43,18 +44,19 @@ class RMSNormalizeWithBprop(RMSNormalize):
 
     def bprop(self, x: Tensor, out: tuple[Tensor, Tensor], dout: tuple[Tensor, Tensor]) -> tuple[Tensor]:
         y, inverse = out
-        return ((dout[0] - y * ops.mean(dout[0] * y, 1, True)) * inverse,)
+        return ((dout[0] - y * ops.mean(dout[0] * y, self.axis, True)) * inverse,)
 
 
 class RMSNorm(Layer):
-    def __init__(self, spec: NormSpec, ctx: BuildContext, prefix: str) -> None:
+    def __init__(self, spec: NormSpec, ctx: BuildContext, prefix: str, leading: str) -> None:
         super().__init__()
+        operands = f"{leading} {spec.width.axis}, {spec.width.axis}"
         self.gain = ctx.parameters[f"{prefix}gain"]
-        self.fused = ctx.op(RmsNorm(spec.eps), "sp_tokens hidden, hidden") if ctx.kernels.rms_norm else None
+        self.fused = ctx.op(RmsNorm(spec.eps), operands) if ctx.kernels.rms_norm else None
         self.cast = ctx.op(ops.Cast())
         has_bprop = ctx.kernels.rms_gradient and not ctx.recomputes
-        self.normalize = (RMSNormalizeWithBprop if has_bprop else RMSNormalize)(spec, ctx)
-        self.scale = ctx.op(ops.Mul(), "sp_tokens hidden, hidden")
+        self.normalize = (RMSNormalizeWithBprop if has_bprop else RMSNormalize)(spec, ctx, leading)
+        self.scale = ctx.op(ops.Mul(), operands)
 
     def construct(self, x: Tensor) -> Tensor:
         if self.fused is not None:
@@ -63,5 +65,7 @@ class RMSNorm(Layer):
         return self.cast(self.scale(y, ops.cast(self.gain, ms.float32)), x.dtype)
 
 
-def build_norm(spec: NormSpec, ctx: BuildContext, prefix: str) -> Layer:
-    return (LayerNorm if spec.kind == "layer" else RMSNorm)(spec, ctx.recomputed("selective"), prefix)
+def build_norm(spec: NormSpec, ctx: BuildContext, prefix: str, leading: str = "sp_tokens") -> Layer:
+    """`leading` names the axes before the last. LayerNorm is for the hidden states alone."""
+    ctx = ctx.recomputed("selective")
+    return LayerNorm(spec, ctx, prefix) if spec.kind == "layer" else RMSNorm(spec, ctx, prefix, leading)

@@ -24,9 +24,21 @@ def rotary_frequencies(spec: RopeSpec) -> np.ndarray:
         return frequencies
     if scaling.kind == "linear":
         return frequencies / scaling.factor
+    if scaling.kind == "yarn":  # Its ramp is even in the pairs' numbers, where Llama 3's is even in their turns.
+        bounds = np.array([scaling.beta_fast or 32, scaling.beta_slow or 1])
+        fast, slow = spec.head_dim / 2 * np.log(scaling.original_positions / (2 * np.pi * bounds)) / np.log(spec.theta)
+        first, last = max(np.floor(fast), 0), min(np.ceil(slow), spec.head_dim - 1)
+        stretched = np.clip((np.arange(len(frequencies)) - first) / (last - first or 1), 0, 1)
+        return frequencies * (1 - stretched + stretched / scaling.factor)
     turns = frequencies * scaling.original_positions / (2 * np.pi)  # within the context that was first trained on
     band = (scaling.low_frequency_factor, scaling.high_frequency_factor)
     return frequencies * np.interp(turns, band, (1 / scaling.factor, 1))
+
+
+def rotary_magnitude(spec: RopeSpec) -> float:
+    if spec.scaling is None or spec.scaling.kind != "yarn":
+        return 1.0
+    return spec.scaling.attention_factor or 1 + np.log(spec.scaling.factor) / 10
 
 
 class RotaryEmbedding(Layer):
@@ -35,7 +47,7 @@ class RotaryEmbedding(Layer):
     def __init__(self, spec: RopeSpec, ctx: BuildContext) -> None:
         super().__init__()
         angles = np.outer(np.arange(ctx.cache_length or ctx.seq_length), rotary_frequencies(spec))
-        cos, sin = np.cos(angles), np.sin(angles)
+        cos, sin = rotary_magnitude(spec) * np.cos(angles), rotary_magnitude(spec) * np.sin(angles)
         sign = 1 if ctx.kernels.rope else -1  # the kernel negates half of each head itself
         self.cos, self.sin = (
             Tensor(np.hstack(halves).astype(np.float32)) for halves in ((cos, cos), (sign * sin, sin))

@@ -31,6 +31,8 @@ class Architecture:
     bias: bool  # on every linear layer but the head
     head: Literal["tied", "plain", "normalized"]
     qkv_bias: bool = False  # on query, key and value alone
+    head_dim: int | None = None  # unless it is hidden / heads
+    qk_norm: bool = False  # of each head of the queries and the keys, before RoPE
     embedding_norm: bool = False
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
@@ -45,9 +47,13 @@ class Architecture:
     mtp_loss: float = 0.1
     lora: Lora | None = None
 
+    def __post_init__(self) -> None:
+        if self.head_dim and self.head_dim * self.heads == self.hidden:  # so that equal models compare equal
+            object.__setattr__(self, "head_dim", None)
+
     @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.head_dim or self.hidden // self.heads
 
     @property
     def expert_layers(self) -> range:

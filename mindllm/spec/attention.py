@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mindllm.config.model import RopeScaling
 from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts
-from mindllm.spec.linear import LinearSpec, column_parallel_cost, column_parallel_saves_input
+from mindllm.spec.linear import LinearSpec, NormSpec, column_parallel_cost, column_parallel_saves_input
 from mindllm.spec.params import Dim, ParamSpec
 
 _FLASH_STATISTICS = 64  # bytes for each token and head: eight copies of a maximum and a sum
@@ -28,6 +28,7 @@ class AttentionSpec:
     key: LinearSpec
     value: LinearSpec
     output: LinearSpec
+    qk_norm: NormSpec | None
     rope: RopeSpec | None
     alibi: bool
     dropout: float
@@ -35,6 +36,9 @@ class AttentionSpec:
     def params(self, prefix: str) -> Iterator[ParamSpec]:
         for name, linear in (self._qkv(prefix) | {f"{prefix}output.": self.output}).items():
             yield from linear.params(name)
+        if self.qk_norm:
+            yield from self.qk_norm.params(f"{prefix}query_norm.")
+            yield from self.qk_norm.params(f"{prefix}key_norm.")
 
     def sharded_dims(self) -> list[Dim]:
         return [Dim("heads", self.heads), Dim("kv_heads", self.kv_heads)]
@@ -43,7 +47,8 @@ class AttentionSpec:
         is_power_of_two = self.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
         kv_heads = mesh.shards("kv_heads") * (2 if is_power_of_two else 3)
         heads = kv_heads * min(self.heads // self.kv_heads, 2)
-        return {"heads": heads, "kv_heads": kv_heads, "hidden": heads * 16}
+        head_dim = 16 if self.query.outputs.size == self.query.inputs.size else 32
+        return {"heads": heads, "kv_heads": kv_heads, "hidden": heads * 16, "head_dim": head_dim}
 
     def cache(self, prefix: str, batch_size: int, length: int) -> Iterator[ParamSpec]:
         """In the form that attention multiplies: to reshape or transpose a cache would copy it for each token."""
@@ -58,6 +63,9 @@ class AttentionSpec:
         queries = c.tokens * heads * self.head_dim
         keys = queries * self.kv_heads // self.heads
         cost = column_parallel_cost(c, self._qkv(prefix))
+        if self.qk_norm:
+            cost += self.qk_norm.cost(c, f"{prefix}query_norm.", size=queries)
+            cost += self.qk_norm.cost(c, f"{prefix}key_norm.", size=keys)
         if self.rope:
             cost += c.kernel("fused_rope" if c.kernels.rope else "rope", queries + keys)
         flops = 2 * queries * c.run.seq_length  # of one product

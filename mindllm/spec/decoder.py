@@ -66,7 +66,7 @@ class MTPSpec:
     block: BlockSpec
 
     def params(self, prefix: str) -> Iterator[ParamSpec]:
-        hidden = self.norm.hidden
+        hidden = self.norm.width
         yield from self.norm.params(f"{prefix}token_norm.")
         yield from self.norm.params(f"{prefix}stream_norm.")  # of the hidden states
         yield ParamSpec.of(f"{prefix}merge.weight", "matrix", hidden, Dim("pair", 2 * hidden.size))
@@ -166,6 +166,7 @@ def decoder_spec(arch: Architecture) -> DecoderSpec:
         key=linear("key", hidden, kv_dim, arch.qkv_bias),
         value=linear("value", hidden, kv_dim, arch.qkv_bias),
         output=linear("output", q_dim, hidden),
+        qk_norm=NormSpec("rms", Dim("head_dim", arch.head_size), arch.norm_eps) if arch.qk_norm else None,
         rope=RopeSpec(arch.head_size, arch.rope_theta, arch.rope_scaling) if arch.position_scheme == "rope" else None,
         alibi=arch.position_scheme == "alibi",
         dropout=arch.dropout,

@@ -12,18 +12,19 @@ from mindllm.spec.params import Dim, ParamSpec
 @dataclass(frozen=True)
 class NormSpec:
     kind: Literal["layer", "rms"]
-    hidden: Dim
+    width: Dim
     eps: float
 
     def params(self, prefix: str) -> Iterator[ParamSpec]:
-        yield ParamSpec.of(f"{prefix}gain", "gain", self.hidden)
+        yield ParamSpec.of(f"{prefix}gain", "gain", self.width)
         if self.kind == "layer":
-            yield ParamSpec.of(f"{prefix}bias", "bias", self.hidden)
+            yield ParamSpec.of(f"{prefix}bias", "bias", self.width)
 
-    def cost(self, c: CostContext, prefix: str, saves_output: bool = False) -> Cost:
+    def cost(self, c: CostContext, prefix: str, saves_output: bool = False, size: int | None = None) -> Cost:
+        """Of the hidden states, unless it is of `size` other elements."""
         c.requires_grad |= c.params[f"{prefix}gain"].trained
         kernel = "fused_rms_norm" if c.kernels.rms_norm else f"{self.kind}_norm"
-        return c.cheap_kernel(kernel, c.hidden_states, c.hidden_states, saves_output)
+        return c.cheap_kernel(kernel, size or c.hidden_states, size or c.hidden_states, saves_output)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from mindllm.spec.placement import shards
 
 REFERENCES = Path(__file__).parents[1] / "references"
 MODELS = ["gpt2", "cpm", "baichuan_rope", "baichuan_alibi", "baichuan2_rope", "baichuan2_alibi"]
-MODELS += ["llama_tied", "llama_biased", "qwen2", "bloom"]
+MODELS += ["llama_tied", "llama_biased", "qwen2", "qwen3", "bloom"]
 
 
 def model_block(name, **keys):

@@ -27,7 +27,7 @@ def toy_config(name, *without):
     ("name", "options", "message"),
     [
         ("llama_tied", {"hidden_act": "gelu"}, "`hidden_act` is 'gelu'"),
-        ("llama_tied", {"head_dim": 16}, "`head_dim` is 16"),
+        ("llama_tied", {"head_dim": 0}, "`head_dim` is 0"),
         ("llama_tied", {"attention_bias": True}, "`attention_bias` and `mlp_bias` differ"),
         ("llama_tied", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor` is 0.5"),
         ("llama_tied", {"rope_interleaved": True}, "`rope_interleaved`"),
@@ -36,7 +36,10 @@ def toy_config(name, *without):
         ("llama_tied", {"hidden_size": "32"}, "`hidden_size` is '32', and must be"),
         ("llama_tied", {"rope_scaling": {"type": "linear"}}, "lacks the key 'factor'"),
         ("llama_tied", {"quantization_config": {"bits": 4}}, "`quantization_config`"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "'yarn' yet. Remove `rope_parameters`"),
+        ("qwen2", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' yet. Remove `rope_parameters`"),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 1}}, "`mscale` is not supported"),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "`truncate` is not supported"),
+        ("qwen3", {"attention_bias": True}, "`attention_bias` is True"),
         ("qwen2", {"rope_parameters": {"mrope_section": [2, 1, 1]}}, "`mrope_section` is not supported"),
         ("qwen2", {"use_sliding_window": True}, "`use_sliding_window` is True"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "`layer_types` is 'sliding_attention'"),
@@ -56,7 +59,7 @@ def test_older_spellings_read_the_same(read):
     assert read(toy_config("bloom", "hidden_size", "n_head") | sizes) == read(toy_config("bloom"))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "bloom"])
 def test_every_preset_comes_back_from_its_config(read, family):
     for arch in FAMILIES[family].presets.values():
         assert read(describe(arch)) == arch

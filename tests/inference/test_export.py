@@ -60,7 +60,8 @@ def test_what_is_no_llama_is_refused(tmp_path, name, cause):
 
 @pytest.mark.ci
 @pytest.mark.parametrize(
-    ("name", "to"), [("baichuan2_rope", "llama"), ("llama_tied", "hf"), ("qwen2", "hf"), ("bloom", "hf")]
+    ("name", "to"),
+    [("baichuan2_rope", "llama"), ("llama_tied", "hf"), ("qwen2", "hf"), ("qwen3", "hf"), ("bloom", "hf")],
 )
 def test_transformers_loads_the_export(torch_python, tmp_path, name, to):
     """The source's config.json is replaced by ours, so that none of its keys can help."""

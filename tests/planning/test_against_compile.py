@@ -18,6 +18,7 @@ LAYOUTS = {
     "dp": ("baichuan2 7b", (8, 1, 1), 8, f"{SHARDED} data.packing=false model.z_loss=2e-4"),
     "sequence": ("llama 8b", (2, 4, 1), 4, f"{SHARDED} {SEQUENCE} {SELECTIVE}"),
     "mp": ("qwen2 7b", (1, 4, 1), 2, "train.micro_batch=2"),
+    "qk_norm": ("qwen3 32b", (2, 4, 1), 4, f"{SHARDED} {SEQUENCE} {SELECTIVE}"),
     "recomputed": ("llama 13b", (4, 1, 1), 8, f"{FULL} train.micro_batch=2"),
     "alibi": ("baichuan2 13b", (2, 8, 1), 4, f"{SHARDED} {SEQUENCE} {FULL} data.mask=tril"),
     "pipeline": ("bloom 7b1", (2, 2, 2), 6, f"{SHARDED} parallel.stage_layers=[3,1] data.packing=false"),

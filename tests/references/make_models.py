@@ -14,7 +14,15 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, BloomConfig, GPT2Config, LlamaConfig, LlamaModel, Qwen2Config
+from transformers import (
+    AutoModelForCausalLM,
+    BloomConfig,
+    GPT2Config,
+    LlamaConfig,
+    LlamaModel,
+    Qwen2Config,
+    Qwen3Config,
+)
 
 VOCAB, LENGTH, LAYERS, FFN = 37, 12, 2, 20
 Z_LOSS = 0.02
@@ -162,6 +170,10 @@ def main(out):
     write_model(out / "llama_biased", ids, LlamaConfig, **shape, rope_parameters=linear, **biases)
     write_model(out / "qwen2", ids, Qwen2Config, **shape, rope_theta=1e6)
     write_model(out / "bloom", ids, BloomConfig, hidden_size=18, n_head=6)
+    # Four heads of 12 in a width of 30. Of the six frequencies, two are kept, two are blended and two are stretched.
+    yarn = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
+    shape |= {"hidden_size": 30, "head_dim": 12, "max_position_embeddings": 512}
+    write_model(out / "qwen3", ids, Qwen3Config, **shape, rope_parameters=yarn | {"beta_fast": 8.0})
 
 
 if __name__ == "__main__":

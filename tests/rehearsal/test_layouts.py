@@ -102,7 +102,9 @@ def test_every_pair_of_options(job):
 
 
 @pytest.mark.prove
-@pytest.mark.parametrize("family", ["llama model.kv_heads=2", "qwen2 model.kv_heads=2", "bloom"])
+@pytest.mark.parametrize(
+    "family", ["llama model.kv_heads=2", "qwen2 model.kv_heads=2", "qwen3 model.kv_heads=2 model.head_dim=32", "bloom"]
+)
 def test_the_other_families_on_eight_cards(family):
     assert_matches(f"model.family={family}", EIGHT_CARDS, "train.precision=bf16")
 

@@ -8,6 +8,7 @@ from tests.jobs import toy
 
 SEQUENCE = "parallel.mp=2 parallel.sequence=true"
 EXPERTS = "model.family=gpt_moe parallel.dp=2 parallel.ep=2"
+QWEN3 = "model.family=qwen3 model.kv_heads=2 model.head_dim=32"
 CASES = {
     "cpm-mp": "model.family=cpm parallel.mp=2 chip=910A train.precision=fp16 model.dropout=0.1",
     "baichuan-pp": "model.family=baichuan model.position_scheme=alibi parallel.pp=2 train.precision=bf16",
@@ -24,6 +25,10 @@ CASES = {
     "parallel.fp32_reduce=true train.precision=bf16",
     "llama-lora-tables": "model.family=llama lora.targets=all lora.modules_to_save=[embedding,head] parallel.mp=2",
     "gpt2-lora-tied": "model.family=gpt2 lora.modules_to_save=head model.mtp_depth=1 parallel.pp=2",
+    "qwen3-sequence": f"{QWEN3} {SEQUENCE} parallel.shard_optimizer=true parallel.recompute=selective "
+    "train.precision=bf16",
+    "qwen3-pp": f"{QWEN3} parallel.pp=2 parallel.mp=2 parallel.recompute=full model.rope_scaling.kind=yarn "
+    "model.rope_scaling.factor=4",
     "qwen2-sequence": f"model.family=qwen2 model.kv_heads=2 {SEQUENCE} train.precision=bf16 chip=910C "
     "data.packing=false data.mask=segments",
 }
