@@ -69,6 +69,10 @@ def test_tool_calls_in_every_layout_teach_the_same(shown):
     assert shown(*records) == ([expected] * 4, [])
     lost = [f"{LEFT_OUT}: a tool call (4x), the definition of a tool (4x)"]
     assert shown(*records, template=SIMPLE)[1] == lost
+    names_only = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + SIMPLE
+    weather = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
+    found = shown({"messages": [question, answer], "tools": [weather]}, template=names_only)[1]
+    assert found == [f"{LEFT_OUT}: the parameters of a tool"]
     with pytest.raises(UserError, match=r"line 1: it uses tools.*Set data\.chat_format"):
         shown(*records, chat_format="baichuan2")
 

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 
 import openpyxl
@@ -112,3 +113,20 @@ def test_every_file_of_a_folder_is_read_or_named(tmp_path):
     assert all(name in passed_over for name in ("LICENSE.txt", "dataset_info.json", "state.json", "notes.docx"))
     assert f"named as held-out data: {folder}/test.jsonl" in held_out
     assert "both data.train and data.eval" in both
+
+
+def test_a_formula_is_its_result_or_else_its_text(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer", "input"], ["Add them.", "=SUM(A1:A3)", '=""'], ["And now?", "=1+1"]):
+        book.active.append(row)
+    with (
+        zipfile.ZipFile(io.BytesIO(written(book.save))) as saved,
+        zipfile.ZipFile(tmp_path / "a.xlsx", "w") as computed,
+    ):
+        for name in saved.namelist():  # as Excel stores the results of two of them
+            text = re.sub(r"(1\+1</f>)<v ?/?>(</v>)?", r"\1<v>2</v>", saved.read(name).decode())
+            computed.writestr(name, text.replace('<c r="C2"', '<c r="C2" t="str"'))
+    records, warnings = [record.value for record in read_records(tmp_path / "a.xlsx", "auto", "utf-8")], []
+    assert [(record["answer"], record.get("input")) for record in records] == [("=SUM(A1:A3)", None), ("2", None)]
+    data.check_data(configure(tmp_path, tmp_path / "a.xlsx"), None, warnings.append)
+    assert len(warnings) == 1 and "read as text" in warnings[0] and "B2" in warnings[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import mindllm
+from mindllm.cli import main
 from mindllm.config import Config
 from mindllm.errors import UserError
 from tests.api.results import assert_as_promised
@@ -48,6 +49,11 @@ def test_chat_streams_each_reply_and_remembers_the_conversation(cli, recipe):
     assert_as_promised("chat", done.json)
     assert [output["text"] for output in done.json["outputs"]] == ["Nobody knows who did.", "Glad to help."]
     assert "Nobody knows who did.\nGlad to help.\n" in done.stderr
+
+
+def test_the_flag_for_a_system_prompt_reaches_the_prompt(recipe, capfd):
+    assert main(["predict", "--config", str(recipe), "--system", "Be brief. " * 200, "--prompt", "Thanks"]) == 2
+    assert "Prompt 1" in capfd.readouterr().err  # It is too long only with the system prompt.
 
 
 @pytest.mark.parametrize("role", ["MS_WORKER", "MS_SCHED"])

@@ -5,6 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from mindllm.data.chat.base import ChatFormat, Encoded
 from mindllm.data.chat.rendering import Renderer, Reply, strings, with_texts
@@ -101,6 +102,14 @@ def _left_out(conversation: Conversation, rendered: str, written: dict[int, str]
     for function in (tool["function"] for tool in conversation.tools if isinstance(tool["function"], dict)):
         if not all(_holds(rendered, str(function.get(key) or "")) for key in ("name", "description")):
             yield "the definition of a tool"
+        elif not all(_holds(rendered, name) for name in _parameter_names(function)):
+            yield "the parameters of a tool"
+
+
+def _parameter_names(function: dict[str, Any]) -> list[str]:
+    schema = function.get("parameters")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return list(properties) if isinstance(properties, dict) else []
 
 
 def _holds(rendered: str, text: str) -> bool:

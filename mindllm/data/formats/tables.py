@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mindllm.data.formats.decoding import MAX_RECORD_CHARACTERS, Record, TextFile, check_growth
-from mindllm.data.formats.fields import BadRecord, Note, is_filled
+from mindllm.data.formats.fields import BadRecord, Note, ignore, is_filled
 from mindllm.data.formats.schemas import KNOWN_FIELDS
 from mindllm.errors import UserError, brief
 
@@ -116,24 +116,37 @@ def workbook(path: Path, file: IO[bytes], note: Note) -> Iterator[Record]:
         check_growth(path, sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and extensions, which hold no data
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        tops = {sheet: list(itertools.islice(_cells(sheet), 2 * _TITLE_ROWS)) for sheet in book.worksheets}
+            book, typed = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
+        tops = {
+            sheet: list(itertools.islice(_cells(sheet, typed[sheet.title], ignore), 2 * _TITLE_ROWS))
+            for sheet in book.worksheets
+        }
         sheets = [sheet for sheet, top in tops.items() if any(any(map(is_filled, cells)) for _, cells in top)]
         sheets.sort(
             key=lambda sheet: (sheet.sheet_state != "visible", not any(is_header(row[1]) for row in tops[sheet]))
         )
         for sheet in sheets[1:]:
             note(f"only the sheet {brief(repr(sheets[0].title))} is read, and these are not", brief(repr(sheet.title)))
-        yield from _records(path, "row", _cells(sheets[0]) if sheets else iter(()), note)
+        yield from _records(path, "row", _cells(sheets[0], typed[sheets[0].title], note) if sheets else iter(()), note)
     except UserError:
         raise
     except Exception as error:  # A broken zip or XML file can raise nearly anything.
         raise UserError(f"{path} is not a sound Excel workbook ({brief(error)}). Save it again as .xlsx.") from error
 
 
-def _cells(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # Some programs record too small a range, and rows past it would be lost.
-    return ((number, list(map(_shown, cells))) for number, cells in enumerate(sheet.iter_rows(), 1))
+def _cells(values: Any, formulas: Any, note: Note) -> Iterator[Row]:
+    """Of two views of a sheet. pandas saves any text that starts with `=` as a formula, and computes none."""
+
+    def read(value: Any, formula: Any) -> Any:
+        if value.value is None and value.data_type == "n" and formula.data_type == "f":
+            note("these formulas have no stored result, and are read as text", formula.coordinate)
+            return getattr(formula.value, "text", formula.value)  # An array formula is an object.
+        return _shown(value)
+
+    for sheet in (values, formulas):
+        sheet.reset_dimensions()  # Some programs record too small a range, and rows past it would be lost.
+    for number, rows in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
+        yield number, list(map(read, *rows))
 
 
 def _shown(cell: Any) -> Any:
