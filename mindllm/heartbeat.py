@@ -1,6 +1,6 @@
 """What a rank and its launcher tell each other: which attempt this is, and where the rank stands.
 
-A rank overwrites one short record in a file on its node, which costs it no more than a system call.
+A rank overwrites one short record in a file on its node, with no lock and no sync.
 """
 
 import json
