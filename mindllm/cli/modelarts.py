@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from mindllm.api.modelarts import boot
 from mindllm.cli import execute
 from mindllm.config import Config
-from mindllm.errors import UserError
+from mindllm.errors import UserError, brief
 from mindllm.result import Result
 
 logger = logging.getLogger(__name__)
@@ -57,5 +57,5 @@ def read_overrides(arguments: Sequence[str]) -> list[str]:
         if "." in name or name in Config.model_fields:
             overrides.append(f"{name}={value}")
         else:  # The value is not shown, as it may be a secret.
-            logger.warning("Ignoring --%s. A setting has a name such as --optimizer.lr.", name)
+            logger.warning("Ignoring --%s. A setting has a name such as --optimizer.lr.", brief(name))
     return overrides
