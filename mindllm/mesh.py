@@ -4,6 +4,7 @@ Operator strategies, checkpoint slices, divisibility checks and costs all read i
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mindllm.config.cluster import ParallelConfig
@@ -15,9 +16,16 @@ _SHARDED = {
     # Around the experts, dp is seen as edp x ep: ep neighbours share out the experts, and send each other tokens.
     ("edp",): ["expert_replicas"],
     ("ep",): ["experts", "senders"],
+    # Dropless experts are whole. As in Megatron's parallel folding, all of a stage is seen as folded_edp x folded_ep.
+    ("folded_ep",): ["dropless_experts"],
 }
 _REPLICATED = [
     *["1", "hidden", "pair", "head_dim", "rank", "units", "positions"],  # pair: 2 x hidden; rank: LoRA's
+    *[
+        "latent",
+        "halves",
+        "groups",
+    ],  # latent: a compressed width; halves: of RoPE's pairs; groups: of experts
     *["seq", "queries", "keys", "index", "rank_tokens"],  # index: a scatter's coordinates; rank_tokens: one dp rank's
     *["routes", "choices", "slots", "sources", "counts", "stats"],  # routes: all experts, as a router sees them
     *["metrics", "scores", "micro_batches", "all_tokens"],  # all_tokens: those of every dp rank
@@ -55,6 +63,21 @@ class Mesh:
         """The data-parallel ranks that hold the same experts."""
         return self.dp // self.ep
 
+    @property
+    def folded_ep(self) -> int:
+        return self.ep
+
+    @property
+    def folded_edp(self) -> int:
+        """The ranks of a stage that hold the same dropless experts."""
+        return self.stage_size // self.ep
+
+    def stage_axes(self, logical_axes: Sequence[str]) -> tuple[str, ...]:
+        """The mesh axes of a stage, as a parameter with these axes sees it. An optimizer shards over the first."""
+        if "dropless_experts" in logical_axes:
+            return "folded_edp", "folded_ep"
+        return ("edp", "ep", "mp") if "experts" in logical_axes else ("dp", "mp")
+
     def mesh_axes(self, logical_axis: str) -> tuple[str, ...]:
         """The mesh axes that split `logical_axis`, outermost first."""
         if logical_axis not in _RULES:
@@ -80,11 +103,17 @@ class Mesh:
     def coordinates(self, rank: int) -> dict[str, int]:
         pp, within_stage = divmod(rank, self.stage_size)
         dp, mp = divmod(within_stage, self.mp)
-        return {"pp": pp, "dp": dp, "edp": dp // self.ep, "ep": dp % self.ep, "mp": mp}
+        folded = {"folded_edp": within_stage // self.ep, "folded_ep": within_stage % self.ep}
+        return {"pp": pp, "dp": dp, "edp": dp // self.ep, "ep": dp % self.ep, "mp": mp, **folded}
+
+    def stride(self, mesh_axis: str) -> int:
+        """The distance between ranks that are neighbours along `mesh_axis`."""
+        strides = {"pp": self.stage_size, "dp": self.mp, "edp": self.ep * self.mp, "ep": self.mp, "mp": 1}
+        return (strides | {"folded_edp": self.ep, "folded_ep": 1})[mesh_axis]
 
     def group(self, mesh_axis: str, rank: int) -> tuple[int, ...]:
         """The ranks that differ from `rank` along `mesh_axis` alone."""
-        stride = {"pp": self.stage_size, "dp": self.mp, "edp": self.ep * self.mp, "ep": self.mp, "mp": 1}[mesh_axis]
+        stride = self.stride(mesh_axis)
         first = rank - self.coordinates(rank)[mesh_axis] * stride
         return tuple(range(first, first + getattr(self, mesh_axis) * stride, stride))
 

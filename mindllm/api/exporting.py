@@ -16,18 +16,20 @@ from mindllm.api.inference import inference_job
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import Weights
 from mindllm.checkpoint.export import as_llama, check_target, export_adapter, export_weights
-from mindllm.checkpoint.transforms import in_stored_dtype, main_dtype
+from mindllm.checkpoint.resolve import stored_architecture
+from mindllm.checkpoint.transforms import in_stored_dtype, main_dtype, merged
 from mindllm.data.chat import chat_format
 from mindllm.errors import RunError, UserError
 from mindllm.families import resolve_architecture
 from mindllm.families.family import Format
 from mindllm.formats.companions import Prompting
+from mindllm.formats.weights import naming_for
 from mindllm.planning.kernels import CPU_KERNELS, choose_kernels
 from mindllm.rehearsal.processes import run_apart
 from mindllm.result import Result
 from mindllm.runtime.setup import start_cpu
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import parameter_count
+from mindllm.spec.decoder import logical_tensors, parameter_count
 from mindllm.spec.execution import Execution
 from mindllm.tokenizers import Tokenizer
 
@@ -61,7 +63,9 @@ def export(
         )
     tokenizer = None if to == "mindir" else job.tokenizer_if_any(stored)
     prompting = _prompting(job, tokenizer, stored.folder) if tokenizer else None
-    weights, origin = stored if to == "peft" else _merged(job, stored), storage.address(stored.folder)
+    keeps_mtp = to == "hf" and bool(naming_for(stored.architecture.bare(), "hf").mtp_copies)
+    stored = _with_untrained_modules(job, stored) if keeps_mtp else stored
+    weights, origin = stored if to == "peft" else _merged(job, stored, keeps_mtp), storage.address(stored.folder)
     notes, fields = [], dict[str, object](out=str(out), weights=origin)
     with storage.new_folder(out, last="adapter_config.json" if to == "peft" else "config.json") as folder:
         check_target(folder)
@@ -84,7 +88,7 @@ def export(
             outcome = f"{out}. It reads back " + ("as the same adapter." if to == "peft" else "bit for bit.")
     if job.config.data.train and not (checkpoint.recorded_run(stored.folder) or stored.architecture.lora):
         logger.warning("%s holds no checkpoint, so these are the weights before training.", job.config.output_dir)
-    if left_out := stored.architecture.training_only_layers:
+    if not keeps_mtp and (left_out := stored.architecture.training_only_layers):
         notes.append(f"{left_out.capitalize()} are left out.")
     return Result("\n".join([f"Exported {origin} to {outcome}", *notes]), **fields)
 
@@ -95,8 +99,26 @@ def _as_given(job: Job, stored: Weights) -> Architecture:
         return resolve_architecture(job.config.model, stored=stored.architecture)
 
 
-def _merged(job: Job, stored: Weights) -> Weights:
-    return replace(checkpoint.for_inference(stored), architecture=_as_given(job, stored).bare())
+def _merged(job: Job, stored: Weights, keeps_mtp: bool) -> Weights:
+    weights = merged(stored) if keeps_mtp else checkpoint.for_inference(stored)
+    arch = replace(_as_given(job, stored), lora=None, mtp_depth=weights.architecture.mtp_depth)
+    return replace(weights, architecture=arch)
+
+
+def _with_untrained_modules(job: Job, stored: Weights) -> Weights:
+    """The modules of multi-token prediction that a run left out come from the weights that it began with."""
+    model, arch = job.config.model, stored.architecture
+    declared = stored_architecture(model.weights, model) if model.weights else None
+    if not (model.weights and declared and declared.mtp_depth > arch.mtp_depth):
+        return stored
+    start = checkpoint.open_weights(model.weights, model)
+    if start.architecture.mtp_depth <= arch.mtp_depth:
+        return stored
+    logger.info("The run left out modules of multi-token prediction, so the export has those of %s.", model.weights)
+    deeper = replace(arch, mtp_depth=start.architecture.mtp_depth)
+    added = logical_tensors(start.architecture).keys() - logical_tensors(arch).keys()
+    tensors = {**stored.tensors, **{name: start.tensors[name] for name in added}}
+    return replace(stored, architecture=deeper, tensors=tensors)
 
 
 def _prompting(job: Job, tokenizer: Tokenizer, folder: Path) -> Prompting:
@@ -132,7 +154,7 @@ def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
     return export_mindir(arch, run, weights, out)
 
 
-def check_merge(adapted: Weights, merged: Weights, rounded: Weights) -> tuple[float | None, float | None]:
+def check_merge(adapted: Weights, whole: Weights, rounded: Weights) -> tuple[float | None, float | None]:
     """How far merging, and then rounding, move the logits of random tokens, unless this host is too small to tell."""
     needed, available = _BYTES_A_PARAMETER * parameter_count(adapted.architecture), psutil.virtual_memory().available
     if needed > available:
@@ -142,9 +164,9 @@ def check_merge(adapted: Weights, merged: Weights, rounded: Weights) -> tuple[fl
     host.require_mindspore()
     tasks = {
         "Running the base with its adapter": partial(_logits, adapted, os.getcwd()),
-        "Running the merged model": partial(_logits, merged, os.getcwd()),
+        "Running the merged model": partial(_logits, whole, os.getcwd()),
     }
-    if rounded is not merged:
+    if rounded is not whole:
         tasks["Running the rounded model"] = partial(_logits, rounded, os.getcwd())
     with console.phase("Comparing the merged model with its base and adapter"):
         expected, actual, *others = run_apart(tasks, at_once=1)

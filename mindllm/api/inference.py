@@ -109,7 +109,7 @@ def chat(
     job = inference_job(config, [*overrides, "generation.max_length=null"], max_new_tokens)
     model = job.open_newest()
     prompter = _prompter(job, model, chat=True)
-    room = model.architecture.positions - job.config.generation.max_new_tokens
+    room = model.architecture.context - job.config.generation.max_new_tokens
     context = prompter.context(max(min(job.config.data.seq_length, room), 1), "The shortest conversation")
     outputs = list(
         prompter.converse(_engine(job, model).generator(1, context), opened(system, tools), messages, stream)

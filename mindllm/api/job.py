@@ -163,10 +163,10 @@ class Job:
         return {} if self.config.checkpoint.resume == "never" else checkpoint.recorded_run(*reversed(saved))
 
     def warnings(self, arch: Architecture) -> list[str]:
-        if (length := self.config.data.seq_length) <= arch.positions:
+        if (length := self.config.data.seq_length) <= arch.context:
             return []
         return [
-            f"data.seq_length is {length}, and the model has {arch.positions} positions. Lower it, or, to teach the "
+            f"data.seq_length is {length}, and the model has {arch.context} positions. Lower it, or, to teach the "
             "model a longer context, raise model.positions, which generation and exports go by"
         ]
 

@@ -38,14 +38,17 @@ logger = logging.getLogger(__name__)
 
 
 SHARD_BYTES = 5 * 10**9
-# Of the source's config.json. The last is transformers 5's name for `rope_theta` and `rope_scaling`, and would win.
-_OUTDATED = ("_name_or_path", "transformers_version", "rope_parameters")
+# Of the source's config.json. Those of the second line are transformers 5's forms of keys that we write, and would win.
+_OUTDATED = {"_name_or_path", "transformers_version", "quantization_config"}
+_OUTDATED |= {"rope_parameters", "layer_types", "num_mtp_layers", "num_local_experts"}
 _POSITIONS = ("max_sequence_length", "model_max_length", "n_ctx", "seq_length")  # which vLLM reads too
 
 
 def export_weights(weights: Weights, prompting: Prompting | None, to: Format, out: Path) -> None:
-    """For weights as `for_inference` gives them, each in its stored type. `out` is left empty on any failure."""
-    tensors = naming_for(weights.architecture, to).stored_tensors(weights.architecture)
+    """For weights with no adapter, each in its stored type. `out` is left empty on any failure."""
+    naming = naming_for(weights.architecture, to)
+    tensors = naming.stored_tensors(weights.architecture)
+    tensors |= {copy: tensors[table] for copy, table in naming.copies(weights.architecture).items() if table in tensors}
     layout = {name: (stored.shape, _dtype(weights, stored)) for name, stored in tensors.items()}
     files, token_ids = exported_files(weights.folder, prompting)
     config = _config(weights, storage.parse_json(files.pop(CONFIG, b"{}"))) | token_ids
@@ -62,7 +65,7 @@ def export_weights(weights: Weights, prompting: Prompting | None, to: Format, ou
         logger.info("transformers has no Baichuan of its own, and these weights came with no modelling code for it.")
     if (
         to == "hf"
-        and config["model_type"] in ("qwen2", "qwen3")
+        and config["model_type"].startswith("qwen")
         and "tokenizer.model" in files
         and "tokenizer.json" not in files
     ):
@@ -71,7 +74,7 @@ def export_weights(weights: Weights, prompting: Prompting | None, to: Format, ou
 
 def export_adapter(weights: Weights, prompting: Prompting | None, out: Path) -> None:
     """As a PEFT folder, which is read back and must change each layer as the adapter does."""
-    arch, linears = weights.architecture, adapted_linears(weights)
+    arch, linears = weights.architecture, adapted_linears(weights, weights.architecture.bare())
     if arch.lora is None or weights.base is None:
         raise UserError(f"{weights.folder} holds no adapter. Train with a `lora` block, or use --to hf.")
     fp32_bytes = 4 * sum(spec.size for spec in saved_tensors(arch).values())

@@ -53,7 +53,7 @@ class InitialWeights:
     def read(self, kind: str, name: str, region: Region) -> np.ndarray:
         spec = self._specs[name]
         values = np.zeros([axis.stop - axis.start for axis in region], np.float32)
-        if kind != WEIGHTS or spec.role in ("bias", "zeros"):
+        if kind != WEIGHTS or spec.role in ("bias", "zeros", "buffer"):
             return values
         if spec.role == "gain":
             return values + 1

@@ -61,21 +61,25 @@ class _UnitRows(View):
 
 
 def for_inference(weights: Weights) -> Weights:
-    lora, arch = weights.architecture.lora, weights.architecture.bare()
-    tensors = {name: weights.tensors[name] for name in logical_tensors(arch)}
     if left_out := weights.architecture.training_only_layers:
         logger.info("Leaving out %s, which only training uses.", left_out)
+    return merged(replace(weights, architecture=replace(weights.architecture, mtp_depth=0)))
+
+
+def merged(weights: Weights) -> Weights:
+    """With any adapter merged into its base."""
+    lora, arch = weights.architecture.lora, replace(weights.architecture, lora=None)
+    tensors = {name: weights.tensors[name] for name in logical_tensors(arch)}
     if lora:
         logger.info("Merging the adapter, of rank %d and alpha %g, into its base.", lora.rank, lora.alpha)
-        for linear in adapted_linears(weights):
+        for linear in adapted_linears(weights, arch):
             base, a, b = (weights.tensors[f"{linear}.{part}"] for part in ("weight", "lora_a", "lora_b"))
             tensors[f"{linear}.weight"] = _Merged(base, a, b, lora.scale)
     return Weights(architecture=arch, folder=weights.folder, tensors=tensors)
 
 
-def adapted_linears(weights: Weights) -> list[str]:
-    """Those that inference has."""
-    kept = logical_tensors(weights.architecture.bare())
+def adapted_linears(weights: Weights, within: Architecture) -> list[str]:
+    kept = logical_tensors(within)
     linears = (name.removesuffix(".lora_a") for name in weights.tensors if name.endswith(".lora_a"))
     return [linear for linear in linears if f"{linear}.weight" in kept]
 

@@ -15,7 +15,8 @@ class ParallelConfig(Section):
     pp: Degree = 1
     """Pipeline stages."""
     ep: Degree = 1
-    """Expert-parallel degree: splits the experts over this many of the data-parallel ranks. It adds no cards."""
+    """Expert-parallel degree: splits the experts over this many of a stage's dp x mp ranks, or for `gpt_moe` of its
+    data-parallel ranks. It adds no cards."""
     stage_layers: tuple[Count, ...] | None = None
     """Layers in each stage. Default: as even as possible, with the fewest in the last stage and then the first."""
     shard_optimizer: bool = False

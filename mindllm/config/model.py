@@ -9,6 +9,7 @@ from mindllm.config.section import BelowOne, Count, Factor, Location, NonNegativ
 
 Target = Literal["query", "key", "value", "output", "gate", "up", "down"]
 TARGETS: tuple[Target, ...] = get_args(Target)
+YARN_KEYS = ("beta_slow", "beta_fast", "attention_factor", "mscale", "mscale_all_dim")
 _QKV = ("query", "key", "value")
 _PEFT_NAMES = {  # of layers and tables, in the models of transformers
     **{f"{short}_proj": (name,) for short, name in zip(("q", "k", "v", "o", *TARGETS[4:]), TARGETS, strict=True)},
@@ -16,6 +17,8 @@ _PEFT_NAMES = {  # of layers and tables, in the models of transformers
     **dict.fromkeys(("all", "all-linear"), TARGETS),
     **dict.fromkeys(("c_fc", "dense_h_to_4h"), ("up",)),
     **dict.fromkeys(("embed_tokens", "wte", "word_embeddings"), ("embedding",)),
+    **dict.fromkeys(("q_a_proj", "q_b_proj"), ("query",)),
+    **dict.fromkeys(("kv_a_proj_with_mqa", "kv_b_proj"), ("key", "value")),
     "dense": ("output",),
     "dense_4h_to_h": ("down",),
     "lm_head": ("head",),
@@ -23,8 +26,9 @@ _PEFT_NAMES = {  # of layers and tables, in the models of transformers
 
 
 class RopeScaling(Section):
-    kind: Literal["linear", "llama3", "yarn"]
-    """`linear` stretches every wavelength, and the others only the long ones. `yarn` also sharpens the attention."""
+    kind: Literal["linear", "llama3", "yarn", "dynamic"]
+    """`linear` stretches every wavelength, and the others only the long ones. `yarn` also sharpens the attention.
+    `dynamic` acts on rows that are longer than `model.positions`, and the more the longer they are."""
     factor: Factor
     """By how much."""
     original_positions: Count = 8192
@@ -39,10 +43,14 @@ class RopeScaling(Section):
     """For `yarn`: waves with more turns in that context are left alone. Default: 32."""
     attention_factor: Positive | None = None
     """For `yarn`: multiplies queries and keys. Default: 1 + ln(`factor`) / 10."""
+    mscale: Positive | None = None
+    """For `yarn`, as in DeepSeek's config.json: weighs that logarithm, if `mscale_all_dim` is given too."""
+    mscale_all_dim: Positive | None = None
+    """For `yarn`: the weight with which latent attention also scales what RoPE does not turn."""
 
     @model_validator(mode="after")
     def _has_only_its_own_keys(self) -> "RopeScaling":
-        given = [key for key in ("beta_slow", "beta_fast", "attention_factor") if getattr(self, key)]
+        given = [key for key in YARN_KEYS if getattr(self, key)]
         if given and self.kind != "yarn":
             raise ValueError(f"`{given[0]}` is for the kind `yarn`; remove it")
         return self
@@ -67,6 +75,16 @@ class ModelConfig(Section):
     """Key and value heads. Default: the preset's if it has as many `heads`, else `heads`."""
     head_dim: Count | None = None
     """Width of a head. Default: the preset's if it has the same `hidden` and `heads`, else `hidden` / `heads`."""
+    q_lora_rank: Whole | None = None
+    """For latent attention: the width that queries are compressed to, or 0 for none. Default: the preset's."""
+    kv_lora_rank: Count | None = None
+    """For latent attention: the width that keys and values are compressed to. Default: the preset's."""
+    rope_head_dim: Count | None = None
+    """For latent attention: the width that RoPE turns, which a head has beside `head_dim`. Default: the preset's."""
+    v_head_dim: Count | None = None
+    """For latent attention: the width of a head's values. Default: the preset's."""
+    sliding_window: Whole | None = None
+    """A token sees this many tokens, itself included, or all with 0. Default: the preset's."""
     ffn: Count | None = None
     """Width of the feed-forward layer. Default: the family's ratio to `hidden`."""
     vocab: Count | None = None
@@ -84,13 +102,31 @@ class ModelConfig(Section):
     rope_scaling: RopeScaling | None = None
     """Stretches RoPE to a longer context. Default: the preset's."""
     experts: Count | None = Field(None, ge=2)
-    """For `gpt_moe`: the experts in every second layer. Default: the preset's, else 4."""
-    top_k: int | None = Field(None, ge=1, le=2)
-    """The experts that each token goes to. Default: 1."""
+    """The routed experts of a layer. Default: the preset's, else the family's."""
+    top_k: Count | None = None
+    """The experts that each token goes to. Default: the preset's, else the family's. `gpt_moe` has 1, and takes 2."""
     capacity_factor: Positive | None = None
-    """An expert takes at most this many times its even share of a row's tokens. Default: 1."""
+    """For `gpt_moe`: an expert takes at most this many times its even share of a row's tokens. Default: 1."""
     balance_loss: NonNegative | None = None
-    """Weight of each router's balance loss. Default: 0.01."""
+    """Weight of each router's balance loss. Default: the family's, which is 0.01 for `gpt_moe`."""
+    expert_ffn: Count | None = None
+    """Width of a dropless expert. Default: the preset's, in proportion to `hidden`."""
+    shared_experts: Whole | None = None
+    """Further experts that take every token. Default: the preset's."""
+    dense_layers: tuple[Whole, ...] | None = None
+    """The layers, from 0, that have a dense feed-forward in place of dropless experts. Default: the preset's."""
+    router_score: Literal["softmax", "sigmoid"] | None = None
+    """What turns a router's logits into scores. Default: the family's."""
+    normalize_top_k: bool | None = None
+    """Divide the scores of a token's experts by their sum. Default: the preset's."""
+    router_scale: Positive | None = None
+    """Multiplies the routed experts' output. Default: the preset's."""
+    expert_groups: Count | None = None
+    """The experts form this many groups, ranked by their two best scores. Default: the preset's, with its `experts`."""
+    top_groups: Count | None = None
+    """The groups that a token chooses its experts from. Default: the preset's, with its `experts`."""
+    bias_update_rate: NonNegative | None = None
+    """The step by which a router's balancing bias moves toward even loads. Default: 0.001."""
     mtp_depth: int = Field(0, ge=0, le=8)
     """Multi-token prediction: how many further tokens each position is trained to predict."""
     mtp_loss: NonNegative = 0.1

@@ -1,7 +1,8 @@
 """The known families, and the architecture that a `model` block describes."""
 
 import functools
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
@@ -12,20 +13,34 @@ from mindllm.errors import UserError
 from mindllm.families.baichuan import BAICHUAN, BAICHUAN2
 from mindllm.families.bloom import BLOOM
 from mindllm.families.cpm import CPM
+from mindllm.families.deepseek_v3 import DEEPSEEK_V3
 from mindllm.families.family import DerivedFamily, Family, derive
 from mindllm.families.gpt2 import GPT2
 from mindllm.families.gpt_moe import GPT_MOE
 from mindllm.families.llama import LLAMA
 from mindllm.families.qwen2 import QWEN2
 from mindllm.families.qwen3 import QWEN3
-from mindllm.spec.architecture import TRAINING_OPTIONS, Architecture
+from mindllm.families.qwen3_moe import QWEN3_MOE
+from mindllm.spec.architecture import MAX_LAYERS, TRAINING_OPTIONS, Architecture
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
-FAMILIES = {family.name: family for family in (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, BLOOM, GPT_MOE)}
-_EXPERT_KEYS = {"experts", "top_k", "capacity_factor", "balance_loss"}
+_DENSE = (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, BLOOM)
+FAMILIES = {family.name: family for family in (*_DENSE, GPT_MOE, QWEN3_MOE, DEEPSEEK_V3)}
+_ROUTING_KEYS = {"router_score", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}
+_DROPLESS_KEYS = {"expert_ffn", "shared_experts", "dense_layers", *_ROUTING_KEYS}
+_LATENT_KEYS = {"q_lora_rank", "kv_lora_rank", "rope_head_dim", "v_head_dim"}
+# The keys of the `model` block that only some families take, by what those have.
+_KEYS_OF: dict[str, tuple[Callable[[Architecture], object], set[str]]] = {
+    "experts": (lambda arch: arch.experts, {"experts", "top_k", "balance_loss"}),
+    "experts with a capacity": (lambda arch: arch.experts and not arch.is_dropless, {"capacity_factor"}),
+    "dropless experts": (lambda arch: arch.is_dropless, _DROPLESS_KEYS),
+    "balancing bias": (lambda arch: arch.router_bias, {"bias_update_rate"}),
+    "latent attention": (lambda arch: arch.kv_lora_rank, _LATENT_KEYS),
+}
 # Past any published model. Every check walks the tensors, so a slip of some zeros must not reach one.
-LIMITS = {"layers": 512, "hidden": 2**18, "ffn": 2**22, "vocab": 2**24, "positions": 2**31 - 1}
-_MAX_EXPERTS = 16_384  # over all layers
+LIMITS = {"layers": MAX_LAYERS, "hidden": 2**18, "ffn": 2**22, "vocab": 2**24, "positions": 2**31 - 1}
+LIMITS |= dict.fromkeys(("expert_ffn", *sorted(_LATENT_KEYS)), 2**18) | {"shared_experts": 64, "top_k": 512}
+_MAX_EXPERTS = 32_768  # over all layers
 
 
 def family_names() -> list[str]:
@@ -62,8 +77,7 @@ def resolve_architecture(
     """The architecture to build: that of the stored weights, else a preset, with the block's keys on top."""
     given = {key: value for key, value in model if key in Architecture.__dataclass_fields__ and value is not None}
     arch = _from_keys(model, given, tokenizer_vocab) if stored is None else _from_stored(model, given, stored)
-    if not find_family(arch.family).smallest.experts and (keys := given.keys() & _EXPERT_KEYS):
-        raise UserError(f"model.{min(keys)}: {arch.family} has no experts. Remove this key, or choose gpt_moe.")
+    _check_keys(given, find_family(arch.family))
     if lora is not None:  # a stored adapter keeps its own shape
         targets, tables = tuple(sorted(lora_targets(lora, arch))), tuple(sorted(set(lora.modules_to_save)))
         shape = arch.lora or Lora(rank=lora.rank, alpha=lora.alpha, targets=targets)
@@ -79,6 +93,13 @@ def resolve_architecture(
     return arch
 
 
+def _check_keys(given: Collection[str], family: Family) -> None:
+    for feature, (has, keys) in _KEYS_OF.items():
+        if not has(family.smallest) and (stray := keys.intersection(given)):
+            others = " or ".join(name for name, other in FAMILIES.items() if has(other.smallest))
+            raise UserError(f"model.{min(stray)}: {family.name} has no {feature}. Remove this key, or choose {others}.")
+
+
 def lora_targets(lora: Lora, arch: Architecture) -> set[Target]:
     """`all` means all that the family has."""
     targets = set(lora.targets)
@@ -89,7 +110,7 @@ def check_shape(arch: Architecture) -> None:
     for key, most in LIMITS.items():
         if getattr(arch, key) > most:
             raise UserError(f"model.{key}: this may be at most {most:,}. Lower it.")
-    if arch.experts * len(arch.expert_layers) > _MAX_EXPERTS:
+    if arch.experts * max(len(arch.expert_layers), 1) > _MAX_EXPERTS:
         raise UserError(f"model.experts: all layers together may have at most {_MAX_EXPERTS:,} experts. Lower it.")
     if arch.head_dim and arch.heads * arch.head_dim > LIMITS["hidden"]:
         raise UserError(f"model.head_dim: all heads together may be at most {LIMITS['hidden']:,} wide. Lower it.")
@@ -97,11 +118,31 @@ def check_shape(arch: Architecture) -> None:
         raise UserError(f"model.heads ({arch.heads}) must divide model.hidden ({arch.hidden}).")
     if arch.heads % arch.kv_heads:
         raise UserError(f"model.kv_heads ({arch.kv_heads}) must divide model.heads ({arch.heads}).")
-    if arch.position_scheme == "rope" and arch.head_size % 2:
+    if arch.kv_lora_rank and (arch.kv_heads, arch.position_scheme) != (arch.heads, "rope"):
+        raise UserError("Latent attention has RoPE and no grouped keys. Remove model.kv_heads and position_scheme.")
+    if not 0 < arch.rope_fraction <= 1:
+        raise UserError(f"RoPE cannot turn {arch.rope_fraction:g} of a head.")
+    if arch.position_scheme == "rope" and (arch.rope_size % 2 or not arch.rope_size):
         source = "model.head_dim" if arch.head_dim else "model.hidden / model.heads"
-        raise UserError(f"RoPE needs an even head size, but {source} is {arch.head_size}.")
-    if arch.experts and not arch.expert_layers:
+        source = f"{arch.rope_fraction:g} of {source}" if arch.rope_fraction < 1 else source
+        source = "model.rope_head_dim" if arch.rope_head_dim else source
+        raise UserError(f"RoPE needs an even head size, but {source} is {arch.rope_size}.")
+    if arch.is_dropless:
+        _check_routing(arch)
+    elif arch.experts and not arch.expert_layers:
         raise UserError("Experts sit in every second layer, so model.layers must be at least 2.")
+    elif arch.top_k > 2:
+        raise UserError(f"model.top_k: {arch.family} sends a token to at most 2 experts. Lower it.")
+
+
+def _check_routing(arch: Architecture) -> None:
+    groups, experts = arch.expert_groups, arch.experts
+    if experts % groups or experts < 2 * groups:
+        raise UserError(f"model.expert_groups ({groups}) must divide the {experts} experts into groups of 2 or more.")
+    if arch.top_groups > groups:
+        raise UserError(f"model.top_groups ({arch.top_groups}) is more than the {groups} groups. Lower it.")
+    if arch.top_k > (choices := experts // groups * arch.top_groups):
+        raise UserError(f"model.top_k ({arch.top_k}) is more than the {choices} experts to choose from. Lower it.")
 
 
 def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int | None) -> Architecture:
@@ -122,12 +163,23 @@ def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int |
     if derived.keys() & {"ffn", "kv_heads"}:
         derived["head_dim"] = None
     base = family.smallest if model.size is None else _preset(family, model.size)
-    return replace(base, **(derived | given))
+    return replace(base, **(derived | _in_proportion(base, model) | given))
+
+
+def _in_proportion(base: Architecture, model: ModelConfig) -> dict[str, Any]:
+    """The preset's experts and latent widths, in a model of another width, depth or number of experts."""
+    ratio, widths = (model.hidden or base.hidden) / base.hidden, ("expert_ffn", "q_lora_rank", "kv_lora_rank")
+    derived: dict[str, Any] = {key: 16 * math.ceil(getattr(base, key) * ratio / 16) for key in widths if ratio != 1}
+    derived["dense_layers"] = base.dense_layers[: (model.layers or base.layers) - 1]
+    if base.is_dropless and model.experts not in (None, base.experts):
+        derived |= {"expert_groups": 1, "top_groups": 1, "top_k": min(base.top_k, max((model.experts or 0) // 2, 1))}
+    return derived
 
 
 def _from_stored(model: ModelConfig, given: dict[str, Any], stored: Architecture) -> Architecture:
     family = find_family(model.family or stored.family)
-    free = {*TRAINING_OPTIONS, "rope_theta", "rope_scaling", *(_EXPERT_KEYS - {"experts"})}
+    free = {*TRAINING_OPTIONS, "rope_theta", "rope_scaling", "sliding_window", *_ROUTING_KEYS}
+    free |= {"top_k", "capacity_factor", "balance_loss", "bias_update_rate"}
     if stored.position_scheme != "learned":
         free.add("positions")
     if given.get("vocab", 0) > stored.vocab:

@@ -44,6 +44,24 @@ def positive(config: HfConfig, key: str) -> Any:
     return config[key]
 
 
+def whole_number(config: HfConfig, key: str) -> int:
+    """`null` counts as 0."""
+    if config[key] is not None and not (type(config[key]) is int and 0 <= config[key] < 2**31):
+        raise ValueError(f"`{key}` is {config[key]!r}, and must be a whole number")
+    return config[key] or 0
+
+
+def fp8_block(config: HfConfig) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the weights are in FP8. Any other quantization is refused."""
+    if (settings := config.get("quantization_config")) is None:
+        return None
+    match settings:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            require(settings, "fmt", "e4m3")
+            return rows, columns
+    raise ValueError("of `quantization_config`, only `quant_method` 'fp8' with a `weight_block_size` is supported")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DerivedFamily:
     base: str

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from mindllm.config.model import RopeScaling
+from mindllm.config.model import YARN_KEYS, RopeScaling
 from mindllm.errors import UserError
 from mindllm.families import baichuan
-from mindllm.families.family import Family, HfConfig, positive, require
+from mindllm.families.family import Family, HfConfig, fp8_block, positive, require
 from mindllm.families.naming import Naming, linear
 from mindllm.spec.architecture import Architecture
 
@@ -26,6 +26,7 @@ _LLAMA3_SMALL = replace(LLAMA3_8B, ffn=8192, head="tied", rope_scaling=RopeScali
 _ROPE_KEYS: dict[str, dict[str, str]] = {
     "default": {},
     "linear": {"factor": "factor"},
+    "dynamic": {"factor": "factor"},
     "llama3": {
         "factor": "factor",
         "original_max_position_embeddings": "original_positions",
@@ -34,7 +35,6 @@ _ROPE_KEYS: dict[str, dict[str, str]] = {
     },
     "yarn": {"factor": "factor", "original_max_position_embeddings": "original_positions"},
 }
-_OPTIONAL_YARN_KEYS = ("beta_fast", "beta_slow", "attention_factor")  # which both call the same
 
 
 HF_DEFAULTS = {  # transformers', for keys that a config.json leaves out
@@ -47,13 +47,13 @@ HF_DEFAULTS = {  # transformers', for keys that a config.json leaves out
 }
 
 
-def shape_from_hf(config: HfConfig) -> dict[str, Any]:
+def shape_from_hf(config: HfConfig, has_partial_rope: bool = False) -> dict[str, Any]:
     """What the configs of Llama and its close relatives share."""
     require(config, "hidden_act", "silu", "swish")
     require(config, "rope_interleaved", False)
-    require(config, "quantization_config", None)
+    fp8_block(config)
     hidden, heads = positive(config, "hidden_size"), positive(config, "num_attention_heads")
-    return _rope_from_hf(config) | {
+    return _rope_from_hf(config, has_partial_rope) | {
         "vocab": config["vocab_size"],
         "hidden": hidden,
         "layers": config["num_hidden_layers"],
@@ -71,7 +71,7 @@ def shape_to_hf(arch: Architecture) -> dict[str, Any]:
     """RoPE is written as transformers 4 has it, which 5 reads too."""
     scaling = arch.rope_scaling
     settings = {key: getattr(scaling, field) for key, field in _ROPE_KEYS[scaling.kind].items()} if scaling else {}
-    settings |= scaling.model_dump(include=set(_OPTIONAL_YARN_KEYS), exclude_none=True) if scaling else {}
+    settings |= scaling.model_dump(include=set(YARN_KEYS), exclude_none=True) if scaling else {}
     return {
         "vocab_size": arch.vocab,
         "hidden_size": arch.hidden,
@@ -89,11 +89,11 @@ def shape_to_hf(arch: Architecture) -> dict[str, Any]:
     }
 
 
-def _rope_from_hf(config: HfConfig) -> dict[str, Any]:
+def _rope_from_hf(config: HfConfig, is_partial: bool) -> dict[str, Any]:
     rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
-    if kind in ("dynamic", "longrope"):
+    if kind == "longrope":
         block = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         raise UserError(
             f"mindllm has no RoPE scaling of the kind {kind!r} yet. Remove `{block}`, but keep any `rope_theta` "
@@ -101,17 +101,20 @@ def _rope_from_hf(config: HfConfig) -> dict[str, Any]:
             "in an export."
         )
     require(rope, "rope_type", *_ROPE_KEYS)
-    require(rope, "partial_rotary_factor", 1)
+    if not is_partial:
+        require(rope, "partial_rotary_factor", 1)
     keys = _ROPE_KEYS[kind]
     if kind == "yarn":
         rope = {key: value for key, value in rope.items() if value is not None and (key, value) != ("truncate", True)}
         rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
-        keys = keys | {key: key for key in _OPTIONAL_YARN_KEYS if key in rope}
+        rope = {key: value for key, value in rope.items() if value or key not in YARN_KEYS}  # 0 means the default
+        keys = keys | {key: key for key in YARN_KEYS if key in rope}
     if unknown := rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor", *keys}:
         raise ValueError(f"`{min(unknown)}` is not supported with the `rope_type` {kind!r}")
     theta = positive({"rope_theta": 10000.0} | rope, "rope_theta")
     settings = {field: positive(rope, key) for key, field in keys.items()}
-    return {"rope_theta": theta, "rope_scaling": RopeScaling(kind=kind, **settings) if settings else None}
+    scaling, fraction = RopeScaling(kind=kind, **settings) if settings else None, rope.get("partial_rotary_factor", 1.0)
+    return {"rope_theta": theta, "rope_scaling": scaling, "rope_fraction": fraction}
 
 
 def from_hf(config: HfConfig) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 Import and export both read the same table, so neither direction can drift from the other.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import product
 
@@ -19,12 +19,16 @@ QKV = ("layers.{i}.attention.query", "layers.{i}.attention.key", "layers.{i}.att
 
 @dataclass(frozen=True)
 class Rule:
-    """One stored tensor, or one a layer `{i}` and expert `{e}`. It applies if the architecture has its parts."""
+    """One stored tensor, or one a layer `{i}` and expert `{e}`. It applies if the architecture has its parts.
+
+    The modules of multi-token prediction count as further layers.
+    """
 
     stored: str
     parts: tuple[str, ...]  # logical tensors, stacked along their outputs
     transposed: bool = False  # stored as [in, out]
     per_head: bool = False  # the parts alternate head by head instead of following one another
+    applies: Callable[[Architecture], bool] | None = None  # where its parts have either of two names
 
 
 def tensor(stored: str, logical: str) -> list[Rule]:
@@ -36,6 +40,10 @@ def linear(stored: str, *logical: str, transposed: bool = False, per_head: bool 
         Rule(f"{stored}.weight", tuple(f"{name}.weight" for name in logical), transposed, per_head),
         Rule(f"{stored}.bias", tuple(f"{name}.bias" for name in logical), False, per_head),
     ]
+
+
+def swiglu(stored: str, logical: str) -> list[Rule]:
+    return [rule for part in ("gate", "up", "down") for rule in linear(f"{stored}.{part}_proj", f"{logical}.{part}")]
 
 
 def norm(stored: str, logical: str, gain: str = "weight", bias: str = "bias") -> list[Rule]:
@@ -81,6 +89,7 @@ class Naming:
     optional_prefix: str = ""  # files come with and without it
     buffers: tuple[str, ...] = ()  # patterns of stored tensors that are no weights
     tied_copy: str | None = None  # where some files repeat a tied table
+    mtp_copies: Mapping[str, str] = field(default_factory=dict)  # where each module `{i}` repeats a stored table
 
     @property
     def token_table(self) -> str:
@@ -88,17 +97,23 @@ class Naming:
 
     def stored_tensors(self, arch: Architecture) -> dict[str, StoredTensor]:
         specs = logical_tensors(arch)
+        prefixes = [f"layers.{i}." for i in range(arch.layers)] + [f"mtp.{depth}." for depth in range(arch.mtp_depth)]
         found = {}
-        for rule in self.rules:
-            layers, experts = arch.layers if "{i}" in rule.stored else 1, arch.experts if "{e}" in rule.stored else 1
-            for i, e in product(range(layers), range(experts)):
-                names = [part.format(i=i, e=e) for part in rule.parts]
+        for rule in (rule for rule in self.rules if rule.applies is None or rule.applies(arch)):
+            layers, experts = prefixes if "{i}" in rule.stored else [""], arch.experts if "{e}" in rule.stored else 1
+            for (i, prefix), e in product(enumerate(layers), range(experts)):
+                names = [part.replace("layers.{i}.", prefix).format(e=e) for part in rule.parts]
                 if all(name in specs for name in names):
                     parts = tuple(specs[name] for name in names)
                     groups = arch.kv_heads if rule.per_head else 1
                     stored = StoredTensor(rule.stored.format(i=i, e=e), parts, rule.transposed, groups)
                     found[stored.name] = stored
         return found
+
+    def copies(self, arch: Architecture) -> dict[str, str]:
+        """For each repetition of a table in a module of multi-token prediction, the table's own name."""
+        layers = range(arch.layers, arch.layers + arch.mtp_depth)
+        return {copy.format(i=i): table for i in layers for copy, table in self.mtp_copies.items()}
 
     def unnamed(self, arch: Architecture) -> list[str]:
         """The logical tensors for which this format has no place."""

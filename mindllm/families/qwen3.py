@@ -21,7 +21,7 @@ _8B = replace(
     qk_norm=True,
 )
 _HF_DEFAULTS = {"head_dim": 128, "num_key_value_heads": 32}
-_HF_NAMES = replace(
+HF_NAMES = replace(
     llama.HF_NAMES,
     rules=[
         *llama.HF_NAMES.rules,
@@ -32,12 +32,13 @@ _HF_NAMES = replace(
 
 
 def from_hf(config: HfConfig) -> dict[str, Any]:
-    require(config, "attention_bias", False)
-    return qwen2.from_hf({**_HF_DEFAULTS, **config})
+    require(config, "attention_dropout", 0)
+    bias = config.get("attention_bias", False)
+    return qwen2.from_hf({**_HF_DEFAULTS, **config}) | {"qkv_bias": bias, "output_bias": bias}
 
 
 def to_hf(arch: Architecture) -> dict[str, Any]:
-    return qwen2.to_hf(arch) | {"architectures": ["Qwen3ForCausalLM"], "attention_bias": False}
+    return qwen2.to_hf(arch) | {"architectures": ["Qwen3ForCausalLM"], "attention_bias": arch.qkv_bias}
 
 
 QWEN3 = replace(
@@ -50,7 +51,7 @@ QWEN3 = replace(
         "14b": replace(_8B, layers=40, hidden=5120, heads=40, ffn=17408),
         "32b": replace(_8B, layers=64, hidden=5120, heads=64, head_dim=128, ffn=25600),
     },
-    names={"hf": _HF_NAMES},
+    names={"hf": HF_NAMES},
     model_type="qwen3",
     from_hf=from_hf,
     to_hf=to_hf,

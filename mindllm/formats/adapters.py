@@ -18,7 +18,7 @@ from mindllm.families.naming import Naming, StoredTensor
 from mindllm.formats.arrays import FLOATS, Array, InMemory, whole
 from mindllm.formats.weights import Weights, refuse_misfits
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import logical_tensors
+from mindllm.spec.decoder import logical_tensors, lora_targets_of
 from mindllm.spec.params import TensorSpec
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def logical_adapter(factors: Mapping[str, Factors], scale: float, naming: Naming
     for layer, whole_layer in factors.items():
         shares |= _shared_out(whole_layer, layers[layer])
     rank = max(len(share.a) for share in shares.values())
-    targets = tuple(sorted({linear.rpartition(".")[2] for linear in shares}))
+    targets = tuple(sorted({target for linear in shares for target in lora_targets_of(linear.rpartition(".")[2])}))
     lora = Lora(rank=rank, alpha=scale * rank, targets=targets)
     specs = logical_tensors(replace(arch, lora=lora)).values()
     values = {spec.name: np.zeros(spec.shape, np.float32) for spec in specs if spec.is_adapter}

@@ -17,6 +17,7 @@ from mindllm.errors import UserError
 from mindllm.spec.params import Region
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 
 MAX_AXES = 8

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,10 @@ from mindllm import storage
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError, brief, listed
 from mindllm.families import FAMILIES, check_shape, family_names, find_family
-from mindllm.families.family import Family, HfConfig
+from mindllm.families.family import Family, HfConfig, fp8_block
+from mindllm.families.naming import Naming
 from mindllm.formats.arrays import Array, DamagedFile
+from mindllm.formats.fp8 import dequantized
 from mindllm.formats.safetensors import open_safetensors
 from mindllm.formats.torch import open_torch
 from mindllm.formats.weights import Weights, logical_arrays, naming_for
@@ -80,7 +82,8 @@ def parse_architecture(fields: dict[str, Any]) -> Architecture:
     arch = TypeAdapter(Architecture).validate_json(json.dumps(fields))
     # A file is held to the ranges of the blocks that could have made it.
     block = {key: value for key, value in vars(arch).items() if key in ModelConfig.model_fields}
-    ModelConfig.model_validate(block | {"experts": arch.experts or None})
+    absent = ("experts", "expert_ffn", "kv_lora_rank", "rope_head_dim", "v_head_dim")
+    ModelConfig.model_validate(block | {key: block[key] or None for key in absent})
     if arch.family not in FAMILIES and arch.family not in family_names():
         raise ValueError(f"there is no family {arch.family!r}; if a package adds it, install that")
     try:
@@ -118,8 +121,22 @@ def holds_weights(folder: Path) -> bool:
 
 def open_folder(folder: Path, model: ModelConfig) -> Weights:
     arch = read_description(folder / CONFIG, model)
-    tensors = logical_arrays(_stored_arrays(folder), naming_for(arch, "hf"), arch, folder)
-    return Weights(architecture=arch, folder=folder, tensors=tensors)
+    arrays = dequantized(_stored_arrays(folder), fp8_block(storage.read_json(folder / CONFIG)), folder)
+    naming = naming_for(arch, "hf")
+    arch = _with_stored_modules(arch, naming, arrays, folder)
+    return Weights(architecture=arch, folder=folder, tensors=logical_arrays(arrays, naming, arch, folder))
+
+
+def _with_stored_modules(arch: Architecture, naming: Naming, names: Collection[str], folder: Path) -> Architecture:
+    """transformers drops the modules of multi-token prediction when it saves, and still declares them."""
+    if not arch.mtp_depth:
+        return arch
+    fewer = replace(arch, mtp_depth=arch.mtp_depth - 1)
+    last_module = naming.stored_tensors(arch).keys() - naming.stored_tensors(fewer).keys()
+    if set(map(naming.bare, names)).intersection(map(naming.bare, last_module)):
+        return arch
+    logger.info("Leaving out a module of multi-token prediction: %s declares it, but its weights lack it.", folder)
+    return _with_stored_modules(fewer, naming, names, folder)
 
 
 def is_hub_id(name: str) -> bool:

@@ -15,13 +15,14 @@ import numpy as np
 from pydantic import NonNegativeInt, TypeAdapter
 
 from mindllm import storage
-from mindllm.formats.arrays import BFLOAT16, Array, DamagedFile, FileArray, Layout, raw_bytes
+from mindllm.formats.arrays import BFLOAT16, FLOAT8, Array, DamagedFile, FileArray, Layout, raw_bytes
 from mindllm.storage.parsing import Fields, wrap_errors
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _TYPES = {
     "BF16": BFLOAT16,
+    "F8_E4M3": FLOAT8,
     "BOOL": np.dtype(bool),
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},

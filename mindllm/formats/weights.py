@@ -1,5 +1,6 @@
 """Stored logical tensors, whatever format they came in, and how a family's table of names finds them in a file."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,8 @@ from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import logical_tensors
 from mindllm.spec.params import WEIGHTS, Region, TensorSource, TensorSpec
 from mindllm.storage.parsing import Fields
+
+logger = logging.getLogger(__name__)
 
 _PATCH = (16, 256)  # rows and columns; stored fingerprints depend on it
 _FORMAT_NAMES = {"hf": "Hugging Face", "mindformers": "MindFormers .ckpt"}
@@ -39,11 +42,14 @@ def fingerprint(source: TensorSource, arch: Architecture) -> str:
     """A hash of every tensor's name and shape, and of a patch from its middle. The file format does not change it."""
     digest = xxh3_64()
     for name, spec in sorted(logical_tensors(arch.bare()).items()):
-        sides = zip(spec.shape, _PATCH[-len(spec.shape) :], strict=True)
-        patch = tuple(slice(max(length - side, 0) // 2, min((length + side) // 2, length)) for length, side in sides)
         digest.update(f"{name}{list(spec.shape)}".encode())
-        digest.update(raw_bytes(source.read(WEIGHTS, name, patch)))
+        digest.update(raw_bytes(source.read(WEIGHTS, name, _patch(spec.shape))))
     return digest.hexdigest()
+
+
+def _patch(shape: Shape) -> Region:
+    sides = zip(shape, _PATCH[-len(shape) :], strict=True)
+    return tuple(slice(max(length - side, 0) // 2, min((length + side) // 2, length)) for length, side in sides)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +88,9 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
     """Every logical tensor as a view of what was found, or an error that lists all that does not fit."""
     wanted = {naming.bare(name): stored for name, stored in naming.stored_tensors(arch).items()}
     arrays = {naming.bare(name): array for name, array in found.items() if not naming.is_buffer(name)}
+    # transformers saves shared experts of no width, where there are none.
+    arrays = {name: array for name, array in arrays.items() if name in wanted or 0 not in array.shape}
+    _drop_copies(arrays, naming, arch, origin)
     copy = arrays.pop(naming.tied_copy, None) if naming.tied_copy and arch.head == "tied" else None
     table = naming.bare(naming.token_table)
     if copy is not None:
@@ -102,6 +111,16 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
         for stored, array in shared
         for part in stored.parts
     }
+
+
+def _drop_copies(arrays: dict[str, Array], naming: Naming, arch: Architecture, origin: Path) -> None:
+    for name, of_table in naming.copies(arch).items():
+        copy, table = arrays.pop(naming.bare(name), None), arrays.get(naming.bare(of_table))
+        if copy is None or table is None:
+            continue
+        patch = _patch(table.shape)
+        if copy.shape != table.shape or not np.array_equal(copy.read(patch), table.read(patch)):
+            logger.warning("%s in %s differs from %s, which takes its place.", name, origin, of_table)
 
 
 def refuse_misfits(faults: Mapping[str, list[str]], subject: str, arch: Architecture, remedy: str) -> None:

@@ -58,8 +58,8 @@ class NextLogits(CausalLM):
         super().__init__(spec, ctx)
         self.pick = ctx.op(ops.Gather(), "tokens hidden, batch")
 
-    def construct(self, input_ids: Tensor, position_ids: Tensor, last: Tensor) -> Tensor:
-        return self.logits(self.pick(self.hidden_states(input_ids, position_ids, mask_input=position_ids), last, 0))
+    def construct(self, input_ids: Tensor, position_ids: Tensor, last: Tensor, last_positions: Tensor) -> Tensor:
+        return self.logits(self.pick(self.hidden_states(input_ids, position_ids, last_positions), last, 0))
 
 
 class DecodeGraphs:
@@ -70,7 +70,9 @@ class DecodeGraphs:
         kernels, mesh = replace(ctx.kernels, flash_attention=False), replace(ctx.mesh, sequence=False)
         ctx = replace(ctx, micro_batch_size=batch_size, cache_length=context, kernels=kernels, mesh=mesh)
         attentions = ((f"{prefix}attention.", block.attention) for prefix, block in spec.named_blocks)
-        self._cache = [param for prefix, layer in attentions for param in layer.cache(prefix, batch_size, context)]
+        self._cache = [
+            param for prefix, layer in attentions for param in layer.cache(prefix, mesh, batch_size, context)
+        ]
         self._spec, self._ctx = spec, ctx.for_inference("decode").with_parameters(self._cache)
         self._cells: dict[int, NextLogits] = {}
 
@@ -78,7 +80,7 @@ class DecodeGraphs:
         if width not in self._cells:
             self._cells[width] = NextLogits(self._spec, replace(self._ctx, seq_length=width))
             ids = np.zeros((1, self._ctx.batch_size * width), np.int32)
-            compile_graph(self._cells[width], ids, ids, np.zeros(self._ctx.batch_size, np.int32))
+            compile_graph(self._cells[width], ids, ids, np.zeros(self._ctx.batch_size, np.int32), ids)
         return self._cells[width]
 
     def start(self) -> None:

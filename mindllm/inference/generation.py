@@ -23,6 +23,7 @@ class Tokens(NamedTuple):
     input_ids: np.ndarray
     position_ids: np.ndarray
     last: np.ndarray  # for each slot, the place whose logits are wanted
+    last_positions: np.ndarray  # for each token, that of its prompt and reply so far, which dynamic RoPE goes by
 
     @property
     def width(self) -> int:
@@ -113,7 +114,8 @@ class Generator:
         for slot, tokens in fed.items():
             ids[slot, : len(tokens)] = tokens
             last[slot] += len(tokens) - 1
-        logits = self._next_logits(Tokens(ids.reshape(1, -1), positions.reshape(1, -1), last))
+        ends = (starts + [len(pending.get(slot, ())) - 1 for slot in range(self.slots)]).astype(np.int32)
+        logits = self._next_logits(Tokens(ids.reshape(1, -1), positions.reshape(1, -1), last, ends.repeat(width)[None]))
         for slot, tokens in fed.items():
             self._cached[slot] += tokens
         return logits

@@ -41,7 +41,7 @@ class Prompter:
             raise UserError(f"generation.stop_ids: {unknown[0]} is outside the model's vocabulary of {arch.vocab}.")
         self.tokenizer, self.stop_ids = prompting.tokenizer, set(prompting.all_stop_ids(weights))
         self._format, self._parses_special = prompting.chat, config.data.parse_special_tokens
-        self._positions, self._settings = arch.positions, settings
+        self._positions, self._settings = arch.context, settings
 
     def encode(self, prompt: Prompt, name: str, earlier: Conversation = _NOTHING_SAID) -> list[int]:
         if self._format:

@@ -8,24 +8,24 @@ from mindllm.nn.cache import CachedAttention
 from mindllm.nn.dropout import Dropout
 from mindllm.nn.linear import ALL_GATHER, Linear
 from mindllm.nn.norm import build_norm
-from mindllm.nn.positions import ApplyRotary
+from mindllm.nn.positions import ApplyRotary, PartialRotary
 from mindllm.runtime._mindspore import FlashAttentionScore, Muls
 from mindllm.runtime.context import BuildContext
-from mindllm.spec.attention import AttentionSpec
+from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 
 Masks = tuple[Tensor, Tensor | None]  # the attention mask, and ALiBi's bias
 CosSin = tuple[Tensor, Tensor] | None
 
-_GIVEN_MASK, _CAUSAL = 0, 2  # flash attention's sparse modes
+_GIVEN_MASK, _CAUSAL, _BAND = 0, 2, 4  # flash attention's sparse modes
 
 
 class DotProductAttention(Layer):
     """softmax(q kᵀ / √d + bias) v on [batch, seq, heads, head_dim], with the softmax in fp32."""
 
-    def __init__(self, spec: AttentionSpec, ctx: BuildContext, prefix: str) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext, prefix: str) -> None:
         super().__init__()
         batch, seq = ctx.batch_size, ctx.seq_length
-        self.factor = spec.head_dim**-0.5
+        self.factor = spec.scale
         # The query heads of a group are stacked along the sequence, so that keys and values need no copies.
         self.grouped = (batch, ctx.size("kv_heads", spec.kv_heads), spec.heads // spec.kv_heads * seq, -1)
         self.by_head = (batch, ctx.size("heads", spec.heads), seq, -1)
@@ -62,14 +62,16 @@ class DotProductAttention(Layer):
 class FlashAttention(Layer):
     """The same result from Ascend's fused kernel, which needs no transposes and saves no scores."""
 
-    def __init__(self, spec: AttentionSpec, ctx: BuildContext) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
+        band = {"pre_tokens": spec.window - 1} if spec.slides_within(ctx.seq_length) else {}
         kernel = FlashAttentionScore(
             head_num=ctx.size("heads", spec.heads),
-            scale_value=spec.head_dim**-0.5,
+            scale_value=spec.scale,
             next_tokens=0,  # blocks above the diagonal are skipped, with either mask
             input_layout="BSND",
-            sparse_mode=_GIVEN_MASK if ctx.isolates_samples else _CAUSAL,
+            sparse_mode=_GIVEN_MASK if ctx.isolates_samples else _BAND if band else _CAUSAL,
+            **band,
         )
         operands = ["batch seq heads head_dim", "batch seq kv_heads head_dim", "batch seq kv_heads head_dim"]
         if spec.alibi:
@@ -80,6 +82,13 @@ class FlashAttention(Layer):
     def construct(self, q: Tensor, k: Tensor, v: Tensor, masks: Masks, dropout_seeds: Tensor) -> Tensor:
         mask, alibi = masks
         return self.kernel(q, k, v, alibi, None, None, mask, None, None, None)[3]
+
+
+def core_attention(spec: CoreAttentionSpec, ctx: BuildContext, prefix: str) -> Layer:
+    if ctx.kernels.flash_attention:
+        return FlashAttention(spec, ctx)
+    core = DotProductAttention(spec, ctx.recomputed("selective"), prefix)
+    return CachedAttention(core, ctx, prefix) if ctx.mode == "decode" else core
 
 
 class Attention(Layer):
@@ -94,13 +103,9 @@ class Attention(Layer):
         if spec.qk_norm:
             self.query_norm = build_norm(spec.qk_norm, ctx, f"{prefix}query_norm.", "batch seq heads")
             self.key_norm = build_norm(spec.qk_norm, ctx, f"{prefix}key_norm.", "batch seq kv_heads")
-        self.rotate_query, self.rotate_key = ApplyRotary(ctx, "heads"), ApplyRotary(ctx, "kv_heads")
-        if ctx.kernels.flash_attention:
-            self.core = FlashAttention(spec, ctx)
-        else:
-            self.core = DotProductAttention(spec, ctx.recomputed("selective"), prefix)
-        if ctx.mode == "decode":
-            self.core = CachedAttention(self.core, ctx, prefix)
+        rotary = PartialRotary if spec.rope and spec.rope.head_dim < spec.head_dim else ApplyRotary
+        self.rotate_query, self.rotate_key = rotary(ctx, "heads"), rotary(ctx, "kv_heads")
+        self.core = core_attention(spec, ctx, prefix)
         self.output = Linear(spec.output, ctx, f"{prefix}output.")
 
     def construct(self, x: Tensor, cos_sin: CosSin, masks: Masks, dropout_seeds: Tensor) -> Tensor:

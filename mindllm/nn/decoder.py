@@ -8,20 +8,31 @@ from mindspore import Tensor, nn, ops
 from mindllm.nn import Layer
 from mindllm.nn.attention import Attention, CosSin, Masks
 from mindllm.nn.cache import CacheSlots
+from mindllm.nn.dropless import DroplessMoE
 from mindllm.nn.dropout import hidden_dropout
 from mindllm.nn.embedding import Embedding, Head
+from mindllm.nn.latent_attention import build_latent_attention
 from mindllm.nn.masks import AdditiveMasks, FlashMasks
 from mindllm.nn.mlp import MLP
 from mindllm.nn.moe import MoE, TokenMask
 from mindllm.nn.norm import build_norm
-from mindllm.nn.positions import RotaryEmbedding
+from mindllm.nn.positions import build_rotary
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec
 from mindllm.spec.decoder import BlockSpec, DecoderSpec, LayerSpec, MTPSpec
+from mindllm.spec.dropless import DroplessMoESpec
+from mindllm.spec.latent_attention import LatentAttentionSpec
 from mindllm.spec.linear import NormSpec
 from mindllm.spec.mlp import MLPSpec, MoESpec
 
-_CELLS: dict[type, Callable[..., Layer]] = {NormSpec: build_norm, AttentionSpec: Attention, MLPSpec: MLP, MoESpec: MoE}
+_CELLS: dict[type, Callable[..., Layer]] = {
+    NormSpec: build_norm,
+    AttentionSpec: Attention,
+    LatentAttentionSpec: build_latent_attention,
+    MLPSpec: MLP,
+    MoESpec: MoE,
+    DroplessMoESpec: DroplessMoE,
+}
 
 
 def build(spec: LayerSpec, ctx: BuildContext, prefix: str) -> Layer:
@@ -62,9 +73,12 @@ class Stage(Layer):
         super().__init__()
         attention = blocks[0][1].attention
         self.view = ctx.global_batch_view()
-        self.rotary = RotaryEmbedding(attention.rope, ctx) if attention.rope else None
+        self.rotary = build_rotary(attention.rope, ctx) if attention.rope else None
         masks = CacheSlots if ctx.mode == "decode" else FlashMasks if ctx.kernels.flash_attention else AdditiveMasks
-        self.masks = masks(attention, ctx)
+        by_window = {spec.attention.window: spec.attention for _, spec in blocks}
+        self.masks = nn.CellList([masks(spec, ctx) for spec in by_window.values()], auto_prefix=False)
+        self.mask_of_block = tuple(list(by_window).index(spec.attention.window) for _, spec in blocks)
+        self.decodes = ctx.mode == "decode"
         self.blocks = nn.CellList([Block(spec, ctx, prefix) for prefix, spec in blocks], auto_prefix=False)
         routers = sum(spec.has_router for _, spec in blocks)
         self.token_mask = TokenMask(ctx) if routers else None
@@ -80,12 +94,15 @@ class Stage(Layer):
         dropout_seeds: Tensor,
         segment_ids: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        cos_sin = None if self.rotary is None else self.rotary(self.view(position_ids))
-        masks, dropout_seeds = self.masks(self.view(mask_input)), self.view(dropout_seeds)
+        """In decoding, the positions make the mask, and `mask_input` has the last position of each sequence so far."""
+        positions, mask_input, dropout_seeds = self.view(position_ids), self.view(mask_input), self.view(dropout_seeds)
+        cos_sin = None if self.rotary is None else self.rotary(positions, mask_input if self.decodes else positions)
+        masks = [make(positions if self.decodes else mask_input) for make in self.masks]
         token_mask = None if self.token_mask is None else self.token_mask(segment_ids)
         router_stats = () if earlier_stats is None else (earlier_stats,)
-        for block in self.blocks:
-            hidden_states, own_stats = block(hidden_states, cos_sin, masks, dropout_seeds, token_mask)
+        for index, block in enumerate(self.blocks):
+            own_masks = masks[self.mask_of_block[index]]
+            hidden_states, own_stats = block(hidden_states, cos_sin, own_masks, dropout_seeds, token_mask)
             router_stats += own_stats
         return hidden_states, None if self.concat is None else self.concat(router_stats)
 
@@ -154,9 +171,11 @@ class MTPLayer(Layer):
         position_ids: Tensor,
         mask_input: Tensor,
         dropout_seeds: Tensor,
+        segment_ids: Tensor,
         next_ids: Tensor,
         next_position_ids: Tensor,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         next_tokens = self.token_norm(self.embedding(next_ids, next_position_ids, dropout_seeds))
         merged = self.merge(self.concat((next_tokens, self.hidden_norm(hidden_states))), self.weight)
-        return self.final_norm(self.stage(merged, None, position_ids, mask_input, dropout_seeds, None)[0])
+        hidden_states, router_stats = self.stage(merged, None, position_ids, mask_input, dropout_seeds, segment_ids)
+        return self.final_norm(hidden_states), router_stats

@@ -9,10 +9,11 @@ from mindllm.runtime.context import BuildContext
 from mindllm.spec.linear import LinearSpec
 
 ALL_GATHER = "sp_tokens hidden -> tokens hidden"  # the move before column-parallel layers, which share it
+_WHOLE = {"hidden", "latent"}  # the features that mp does not split
 
 
 class Linear(Layer):
-    """y = x Wᵀ + b, for all of a rank's `tokens`. A row-parallel layer sums its product into `sp_tokens`."""
+    """y = x Wᵀ + b. If mp splits it, it takes all of a rank's `tokens`. What mp does not split is for `sp_tokens`."""
 
     def __init__(self, spec: LinearSpec, ctx: BuildContext, prefix: str) -> None:
         super().__init__()
@@ -20,8 +21,8 @@ class Linear(Layer):
         self.weight = ctx.parameters[f"{prefix}weight"]
         self.bias = ctx.parameters[f"{prefix}bias"] if spec.bias else None
         self.adapter = LoraAdapter(spec, ctx, prefix) if spec.lora else None
-        product = ctx.reduce if outputs == "hidden" else ctx.op
-        self.matmul = product(ops.MatMul(transpose_b=True), f"tokens {inputs}, {outputs} {inputs} -> {_axes(outputs)}")
+        product, output = (ctx.op, "") if inputs in _WHOLE else (ctx.reduce, f" -> {_axes(outputs)}")
+        self.matmul = product(ops.MatMul(transpose_b=True), f"{_input(spec)}, {outputs} {inputs}{output}")
         self.add = ctx.op(ops.Add(), f"{_axes(outputs)}, {outputs}")
 
     def construct(self, x: Tensor, dropout_seeds: Tensor) -> Tensor:
@@ -40,10 +41,10 @@ class LoraAdapter(Layer):
         inputs, outputs = spec.inputs.axis, spec.outputs.axis
         x, y, self.factor = _axes(inputs), _axes(outputs), spec.lora.scale
         self.a, self.b = ctx.parameters[f"{prefix}lora_a"], ctx.parameters[f"{prefix}lora_b"]
-        self.split = ctx.move(f"tokens {inputs} -> {x}")
+        self.split = ctx.move(f"{_input(spec)} -> {x}")
         self.dropout = Dropout(ctx, f"{prefix}lora", spec.lora.dropout, x, {inputs: spec.inputs.size})
-        if inputs == "hidden":
-            self.down_proj = ctx.op(ops.MatMul(transpose_b=True), f"{x}, rank hidden")
+        if inputs in _WHOLE:
+            self.down_proj = ctx.op(ops.MatMul(transpose_b=True), f"{x}, rank {inputs}")
         else:
             self.down_proj = ctx.reduce(ops.MatMul(transpose_b=True), f"{x}, rank {inputs} -> sp_tokens rank")
         self.scale = ctx.op(Muls(), "sp_tokens rank")
@@ -58,4 +59,8 @@ class LoraAdapter(Layer):
 
 
 def _axes(features: str) -> str:
-    return "sp_tokens hidden" if features == "hidden" else f"tokens {features}"
+    return f"sp_tokens {features}" if features in _WHOLE else f"tokens {features}"
+
+
+def _input(spec: LinearSpec) -> str:
+    return f"{'sp_tokens' if {spec.inputs.axis, spec.outputs.axis} <= _WHOLE else 'tokens'} {spec.inputs.axis}"

@@ -9,7 +9,7 @@ from mindspore import Tensor, ops
 from mindllm.nn import Layer
 from mindllm.nn.positions import AlibiBias, BoundedAlibiBias
 from mindllm.runtime.context import BuildContext
-from mindllm.spec.attention import AttentionSpec
+from mindllm.spec.attention import CoreAttentionSpec
 
 MASK_VALUE = -1e30  # added in fp32 to a score or a logit that must get no probability
 CAUSAL_MASK_SIZE = 2048  # flash attention's compressed causal mask has this size, whatever the sequence's
@@ -18,11 +18,15 @@ CAUSAL_MASK_SIZE = 2048  # flash attention's compressed causal mask has this siz
 class AttentionMask(Layer):
     """True where a query may not attend, as [batch, 1, seq, seq], from the collate's mask or its segment ids."""
 
-    def __init__(self, ctx: BuildContext) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
         self.batch, self.seq, self.is_given = ctx.batch_size, ctx.seq_length, ctx.mask == "tril"
         index = np.arange(ctx.seq_length, dtype=np.int32)
         self.keys, self.queries = Tensor(index.reshape(1, 1, 1, -1)), Tensor(index.reshape(1, 1, -1, 1))
+        self.first_seen = (
+            Tensor(index.reshape(1, 1, -1, 1) - (spec.window - 1)) if spec.slides_within(ctx.seq_length) else None
+        )
+        self.earlier = ctx.op(ops.Less(), "1 1 1 keys, 1 1 queries 1")
         self.zero = Tensor(np.array(0, np.uint8))
         self.is_zero = ctx.op(ops.Equal(), "batch 1 queries keys, ")
         self.later = ctx.op(ops.Greater(), "1 1 1 keys, 1 1 queries 1")
@@ -30,19 +34,21 @@ class AttentionMask(Layer):
         self.either = ctx.op(ops.LogicalOr(), "batch 1 queries keys, 1 1 queries keys")
 
     def construct(self, mask_input: Tensor) -> Tensor:
-        batch, seq = self.batch, self.seq
+        batch, seq, keys = self.batch, self.seq, ops.depend(self.keys, mask_input)
         if self.is_given:
-            return self.is_zero(ops.reshape(mask_input, (batch, 1, seq, seq)), self.zero)
-        apart = self.apart(ops.reshape(mask_input, (batch, 1, 1, seq)), ops.reshape(mask_input, (batch, 1, seq, 1)))
-        return self.either(apart, self.later(ops.depend(self.keys, mask_input), self.queries))
+            mask = self.is_zero(ops.reshape(mask_input, (batch, 1, seq, seq)), self.zero)
+        else:
+            apart = self.apart(ops.reshape(mask_input, (batch, 1, 1, seq)), ops.reshape(mask_input, (batch, 1, seq, 1)))
+            mask = self.either(apart, self.later(keys, self.queries))
+        return mask if self.first_seen is None else self.either(mask, self.earlier(keys, self.first_seen))
 
 
 class AdditiveMasks(Layer):
     """The mask and ALiBi's bias as terms to add to the scaled scores."""
 
-    def __init__(self, spec: AttentionSpec, ctx: BuildContext) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
-        self.mask = AttentionMask(ctx)
+        self.mask = AttentionMask(spec, ctx)
         self.exclude = ctx.op(ops.Mul(), "batch 1 queries keys, ")
         self.alibi = AlibiBias(spec, ctx, 1.0) if spec.alibi else None
 
@@ -54,10 +60,10 @@ class AdditiveMasks(Layer):
 class FlashMasks(Layer):
     """The mask and the bias as flash attention takes them: 1 discards, and the bias is added before the scale."""
 
-    def __init__(self, spec: AttentionSpec, ctx: BuildContext) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
         self.causal = None if ctx.isolates_samples else Tensor(np.triu(np.ones((CAUSAL_MASK_SIZE,) * 2, np.uint8), 1))
-        self.mask, self.dtype = AttentionMask(ctx), ctx.dtype
+        self.mask, self.dtype = AttentionMask(spec, ctx), ctx.dtype
         bias = BoundedAlibiBias if ctx.kernels.bounded_alibi else AlibiBias
         self.alibi = bias(spec, ctx, math.sqrt(spec.head_dim)) if spec.alibi else None
 

@@ -1,12 +1,13 @@
 """Rotary embeddings and ALiBi."""
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
 from mindllm.nn import Layer
 from mindllm.runtime._mindspore import RotaryPositionEmbedding
 from mindllm.runtime.context import BuildContext
-from mindllm.spec.attention import AttentionSpec, RopeSpec
+from mindllm.spec.attention import CoreAttentionSpec, RopeSpec
 from mindllm.spec.execution import FP16_MAX
 
 
@@ -20,7 +21,7 @@ def alibi_slopes(heads: int) -> np.ndarray:
 def rotary_frequencies(spec: RopeSpec) -> np.ndarray:
     """The angle by which each pair of a head turns from one position to the next."""
     frequencies, scaling = spec.theta ** (-np.arange(0, spec.head_dim, 2) / spec.head_dim), spec.scaling
-    if scaling is None:
+    if scaling is None or scaling.kind == "dynamic":
         return frequencies
     if scaling.kind == "linear":
         return frequencies / scaling.factor
@@ -38,7 +39,15 @@ def rotary_frequencies(spec: RopeSpec) -> np.ndarray:
 def rotary_magnitude(spec: RopeSpec) -> float:
     if spec.scaling is None or spec.scaling.kind != "yarn":
         return 1.0
-    return spec.scaling.attention_factor or 1 + np.log(spec.scaling.factor) / 10
+    own, of_all = spec.scaling.mscale, spec.scaling.mscale_all_dim
+    derived = spec.yarn_mscale(own) / spec.yarn_mscale(of_all) if own and of_all else spec.yarn_mscale(1)
+    return spec.scaling.attention_factor or derived
+
+
+def build_rotary(spec: RopeSpec, ctx: BuildContext) -> Layer:
+    is_dynamic = spec.scaling is not None and spec.scaling.kind == "dynamic"
+    is_longer = (ctx.cache_length or ctx.seq_length) > spec.positions
+    return (DynamicRotaryEmbedding if is_dynamic and is_longer else RotaryEmbedding)(spec, ctx)
 
 
 class RotaryEmbedding(Layer):
@@ -55,10 +64,40 @@ class RotaryEmbedding(Layer):
         self.look_up = ctx.op(ops.Gather(), "positions head_dim, batch seq 1")
         self.shape, self.dtype = (ctx.batch_size, ctx.seq_length, 1), ctx.dtype
 
-    def construct(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def construct(self, position_ids: Tensor, last_positions: Tensor) -> tuple[Tensor, Tensor]:
         positions = ops.reshape(position_ids, self.shape)
         cos, sin = self.look_up(self.cos, positions, 0), self.look_up(self.sin, positions, 0)
         return ops.cast(cos, self.dtype), ops.cast(sin, self.dtype)
+
+
+class DynamicRotaryEmbedding(Layer):
+    """Dynamic NTK scaling: the base grows with the length of each row, which the largest of `last_positions` gives."""
+
+    def __init__(self, spec: RopeSpec, ctx: BuildContext) -> None:
+        super().__init__()
+        assert spec.scaling
+        pairs, sign = np.arange(0, spec.head_dim, 2), 1 if ctx.kernels.rope else -1
+        self.frequencies, self.exponents, self.signs = (
+            Tensor(np.hstack(halves).astype(np.float32).reshape(1, 1, 1, -1))
+            for halves in (
+                [rotary_frequencies(spec)] * 2,
+                [-pairs / max(spec.head_dim - 2, 1)] * 2,
+                [np.full(len(pairs), sign), np.ones(len(pairs))],
+            )
+        )
+        self.last_unscaled, self.slope = spec.positions - 1.0, spec.scaling.factor / spec.positions
+        self.shape, self.dtype, axes = (ctx.batch_size, ctx.seq_length, 1, 1), ctx.dtype, "batch seq 1 head_dim"
+        self.largest = ctx.op(ops.ReduceMax(keep_dims=True), axes)
+        self.plus, self.times, self.at_least = (ctx.op(op(), f"{axes}, ") for op in (ops.Add, ops.Mul, ops.Maximum))
+        self.log, self.exp, self.cos, self.sin = (ctx.op(op(), axes) for op in (ops.Log, ops.Exp, ops.Cos, ops.Sin))
+        self.by_pair, self.mul = ctx.op(ops.Mul(), f"{axes}, 1 1 1 head_dim"), ctx.op(ops.Mul(), f"{axes}, {axes}")
+
+    def construct(self, position_ids: Tensor, last_positions: Tensor) -> tuple[Tensor, Tensor]:
+        last = self.largest(ops.cast(ops.reshape(last_positions, self.shape), ms.float32), 1)
+        growth = self.plus(self.times(self.at_least(self.plus(last, -self.last_unscaled), 0.0), self.slope), 1.0)
+        frequencies = self.by_pair(self.exp(self.by_pair(self.log(growth), self.exponents)), self.frequencies)
+        angles = self.mul(ops.cast(ops.reshape(position_ids, self.shape), ms.float32), frequencies)
+        return ops.cast(self.cos(angles), self.dtype), ops.cast(self.by_pair(self.sin(angles), self.signs), self.dtype)
 
 
 class ApplyRotary(Layer):
@@ -80,10 +119,39 @@ class ApplyRotary(Layer):
         return self.add(self.mul(x, cos), self.mul(self.join((second, first)), sin))
 
 
+class PartialRotary(Layer):
+    """Turns the start of each head, as far as there are angles."""
+
+    def __init__(self, ctx: BuildContext, heads: str) -> None:
+        super().__init__()
+        x = f"batch seq {heads} head_dim"
+        self.rotate = ApplyRotary(ctx, heads)
+        self.start, self.rest = ctx.op(ops.StridedSlice(), x), ctx.op(ops.StridedSlice(), x)
+        self.join = ctx.op(ops.Concat(3), f"{x}, {x}")
+
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        size, steps = cos.shape[3], (1, 1, 1, 1)
+        turned = self.rotate(self.start(x, (0, 0, 0, 0), (*x.shape[:3], size), steps), cos, sin)
+        return self.join((turned, self.rest(x, (0, 0, 0, size), x.shape, steps)))
+
+
+class InterleavedRotary(Layer):
+    """Turns each pair (x[2i], x[2i + 1]). It leaves them in halves, which changes no product of a query and a key."""
+
+    def __init__(self, ctx: BuildContext, heads: str) -> None:
+        super().__init__()
+        self.rotate, self.reshape = ApplyRotary(ctx, heads), ctx.op(ops.Reshape())
+        self.halves_first = ctx.op(ops.Transpose(), f"batch seq {heads} head_dim halves")
+
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        halves = self.halves_first(self.reshape(x, (*x.shape[:3], -1, 2)), (0, 1, 2, 4, 3))
+        return self.rotate(self.reshape(halves, x.shape), cos, sin)
+
+
 class AlibiBias(Layer):
     """slope * (key - query) for the last `alibi_rows` queries, as [1, heads, queries, seq] in fp32."""
 
-    def __init__(self, spec: AttentionSpec, ctx: BuildContext, scale: float) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext, scale: float) -> None:
         super().__init__()
         index = np.arange(ctx.seq_length, dtype=np.float32)
         self.keys = Tensor(index.reshape(1, 1, 1, -1))
@@ -101,7 +169,7 @@ class AlibiBias(Layer):
 class BoundedAlibiBias(AlibiBias):
     """The same within fp16's range. That changes no attention: a key whose bias is at the bound has no weight left."""
 
-    def __init__(self, spec: AttentionSpec, ctx: BuildContext, scale: float) -> None:
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext, scale: float) -> None:
         super().__init__(spec, ctx, scale)
         self.zero, self.lowest = (Tensor(np.array(bound, np.float32)) for bound in (0, -FP16_MAX))
         self.at_most = ctx.op(ops.Minimum(), "1 1 queries keys, ")

@@ -69,6 +69,11 @@ class Objective(ABC):
         weights = [metric.weight for metric in self.metrics for _ in range(metric.size)]
         return np.array([weights] if len(weights) > 1 else weights[0], np.float32)
 
+    def starts(self, name: str) -> list[int]:
+        """Where each metric of this name starts in the cell's result."""
+        ends = np.cumsum([metric.size for metric in self.metrics]).tolist()
+        return [end - metric.size for metric, end in zip(self.metrics, ends, strict=True) if metric.name == name]
+
     def decode(self, result: np.ndarray) -> dict[str, np.ndarray]:
         """For each name, a row for each metric that has it."""
         rows = defaultdict(list)

@@ -8,13 +8,15 @@ import numpy as np
 from mindllm.data.types import Batch
 from mindllm.objectives.base import Metric, Metrics, Objective
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import DecoderSpec
+from mindllm.spec.decoder import DecoderSpec, decoder_spec
 from mindllm.spec.execution import Execution
 
 if TYPE_CHECKING:
     from mindspore import nn
 
     from mindllm.runtime.context import BuildContext
+
+EXPERT_COUNTS = "expert_counts"  # of a dropless router: the tokens of the global batch that chose each expert
 
 
 class LanguageModel(Objective):
@@ -23,17 +25,17 @@ class LanguageModel(Objective):
     def __init__(self, arch: Architecture) -> None:
         self._depths = range(arch.mtp_depth)
         mtp = [Metric("mtp_losses", weight=arch.mtp_loss / arch.mtp_depth) for _ in self._depths]
-        router = [
-            Metric("balance_loss", 1, arch.balance_loss),
-            Metric("dropped_share"),
-            Metric("expert_load", arch.experts),
-        ]
-        self.metrics = (Metric("loss", weight=1), *mtp, *router * len(arch.expert_layers))
+        loads = [Metric("dropped_share"), Metric("expert_load", arch.experts)]
+        router = [Metric("balance_loss", 1, arch.balance_loss)]
+        router += [Metric(EXPERT_COUNTS, arch.experts)] if arch.is_dropless else loads
+        self._router_stats = router * len(decoder_spec(arch).routed_blocks)
+        self.metrics = (Metric("loss", weight=1), *mtp, *self._router_stats)
 
     def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
         from mindllm.objectives.cells import LanguageModelLoss
 
-        return LanguageModelLoss(spec, ctx)
+        is_count = [metric.name == EXPERT_COUNTS for metric in self._router_stats for _ in range(metric.size)]
+        return LanguageModelLoss(spec, ctx, is_count)
 
     def columns(self, batch: Batch) -> dict[str, np.ndarray]:
         columns = super().columns(batch)
@@ -43,8 +45,10 @@ class LanguageModel(Objective):
 
     def report(self, values: dict[str, np.ndarray]) -> Metrics:
         found: Metrics = {"mtp_losses": values["mtp_losses"].ravel().tolist()} if self._depths else {}
+        if (counts := values.get(EXPERT_COUNTS)) is not None:
+            values = values | {"expert_load": counts / np.maximum(counts.sum(1, keepdims=True), 1)}
         if "expert_load" in values:
-            found |= {name: float(values[name].mean()) for name in ("balance_loss", "dropped_share")}
+            found |= {name: float(values[name].mean()) for name in ("balance_loss", "dropped_share") if name in values}
             found["expert_load"] = values["expert_load"].round(6).tolist()
         return found
 

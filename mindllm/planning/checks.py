@@ -49,16 +49,19 @@ def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
     return issues
 
 
+def ep_ranks(parallel: ParallelConfig, arch: Architecture) -> int:
+    """The ranks that ep must divide."""
+    return parallel.dp * parallel.mp if arch.is_dropless else parallel.dp
+
+
 def _experts(config: Config, arch: Architecture) -> Iterator[Issue]:
-    ep, dp = config.parallel.ep, config.parallel.dp
+    ep, ranks = config.parallel.ep, ep_ranks(config.parallel, arch)
     if ep > 1 and not arch.experts:
         yield "parallel.ep", f"{arch.family} has no experts to split; remove this key"
-    elif dp % ep or arch.experts % ep:
-        choices = _listed(divisors(math.gcd(dp, arch.experts)))
-        yield (
-            "parallel.ep",
-            f"{ep} must divide both parallel.dp ({dp}) and the {arch.experts} experts; choose {choices}",
-        )
+    elif ranks % ep or arch.experts % ep:
+        over = "dp x mp" if arch.is_dropless else "parallel.dp"
+        choices = _listed(divisors(math.gcd(ranks, arch.experts)))
+        yield "parallel.ep", f"{ep} must divide both {over} ({ranks}) and the {arch.experts} experts; choose {choices}"
 
 
 def _model(config: Config, arch: Architecture) -> Iterator[Issue]:

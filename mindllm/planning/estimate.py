@@ -107,7 +107,7 @@ def local_param(shard: Shard) -> LocalParam:
     return LocalParam(math.prod(shard.shape) * cuts, shard.shape[0] * cuts, shard.param.trained)
 
 
-def param_cost(shard: Shard, look_ups: int, products: int, mode: OptimizerMode) -> ParamCost:
+def param_cost(shard: Shard, mesh: Mesh, look_ups: int, products: int, mode: OptimizerMode) -> ParamCost:
     """A forward pass makes this many `look_ups` in the parameter, and `products` with it."""
     param, w, owned, uses = shard.param, mode.itemsize, math.prod(shard.shape), look_ups + products
     size, is_cut = owned * param.optimizer_shards, param.optimizer_shards > 1
@@ -117,10 +117,7 @@ def param_cost(shard: Shard, look_ups: int, products: int, mode: OptimizerMode) 
 
     update, summed = _update(mode), owned if mode.shard_accumulators else size
     # The ranks of the stage that sum the gradient, and their mesh axis.
-    replicas, over = (
-        shard.replicas // len(param.stages) * param.optimizer_shards,
-        "edp" if "experts" in param.axes else "dp",
-    )
+    replicas, over = shard.replicas // len(param.stages) * param.optimizer_shards, mesh.stage_axes(param.axes)[0]
     gather = OpCounts(**{over: w * size * ring(param.optimizer_shards)})
     reduce = OpCounts(**{over: (4 if mode.has_accumulators else w) * size * ring(replicas) * (1 if is_cut else 2)})
     cost.optimizer = (8 if w == 4 else 12) * owned
@@ -239,7 +236,7 @@ class Estimator:
                     place(param, mesh, param.name in self._trained, (0, 1) if param in tied else (0,)), mesh, 0
                 )
                 params[param.name] = local_param(shard)
-                costs[-1] += param_cost(shard, *self._uses(param, layer.spec, mesh), mode)
+                costs[-1] += param_cost(shard, mesh, *self._uses(param, layer.spec, mesh), mode)
         return params, costs
 
     def _uses(self, param: ParamSpec, layer: LayerSpec, mesh: Mesh) -> tuple[int, int]:

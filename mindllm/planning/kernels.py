@@ -7,6 +7,7 @@ from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip
 from mindllm.spec.architecture import Architecture
+from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import FP16_MAX, Execution, Kernels
 
 CPU_KERNELS = Kernels(adam=True, sigmoid_gelu=True, flat_softmax=True, sum_by_rows=True, rms_gradient=True)
@@ -24,12 +25,15 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
     """`chip` is None on CPU."""
     if chip is None:
         return CPU_KERNELS
-    heads = arch.heads // run.mesh.shards("heads")
+    heads, attention = arch.heads // run.mesh.shards("heads"), decoder_spec(arch).blocks[-1].attention
+    size, value_size = attention.head_dim, attention.value_dim
     # For each kernel that the model could use: its documented limits, and whether the run is within each.
     limits: dict[str, dict[str, bool]] = {
         "flash_attention": {
             "fp16 or bf16": run.precision != "fp32",
-            "a head size that is a multiple of 16, up to 512": arch.head_size % 16 == 0 and arch.head_size <= 512,
+            "a head size that is a multiple of 16, up to 512": size % 16 == value_size % 16 == 0 and size <= 512,
+            "values that are no wider than keys": value_size <= size,
+            "no ALiBi under a sliding window": not (attention.alibi and attention.slides_within(run.seq_length)),
             "at most 256 heads a card": heads <= 256,
             "at most 2,048 rows a micro-batch": run.micro_batch_size <= 2048,
             "at most 524,288 tokens a row": run.seq_length <= 512 * 1024,
@@ -41,7 +45,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         limits["rms_norm"] = {}
     if arch.position_scheme == "rope":
         limits["rope"] = {
-            "a head size below 896": arch.head_size < 896,
+            "a head size below 896": arch.rope_size < 896,
             "under 1,000 rows a micro-batch and heads a card": max(run.micro_batch_size, heads) < 1000,
             "fewer rows a micro-batch than tokens a row": run.micro_batch_size < max(run.seq_length, 2),
         }
@@ -57,6 +61,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         if wanted and unmet:
             notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
     chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(run, arch)
+    chosen["grouped_matmul"] = arch.is_dropless
     return Kernels(**chosen, notices=tuple(notices), narrow_router=chip.first_generation, one_hot=chip.first_generation)
 
 

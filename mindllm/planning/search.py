@@ -9,7 +9,7 @@ from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.config.section import MAX_CARDS
 from mindllm.mesh import Mesh
-from mindllm.planning.checks import check_split, divisors, is_partitionable
+from mindllm.planning.checks import check_split, divisors, ep_ranks, is_partitionable
 from mindllm.planning.chips import Chip
 from mindllm.planning.estimate import HEADROOM, Estimator, Memory, StageEstimate, pool_bytes
 from mindllm.planning.timing import Seconds, step_seconds
@@ -77,8 +77,9 @@ class Planner:
         for mp in divisors(math.gcd(cards, self.arch.heads)):
             for pp in (pp for pp in range(1, self.arch.layers + 1) if cards // mp % pp == 0):
                 dp = cards // (mp * pp)
-                for ep in divisors(math.gcd(dp, self.arch.experts or 1)):
-                    yield ParallelConfig(dp=dp, mp=mp, pp=pp, ep=ep, shard_optimizer=dp > 1)
+                mesh = ParallelConfig(dp=dp, mp=mp, pp=pp, shard_optimizer=dp > 1)
+                for ep in divisors(math.gcd(ep_ranks(mesh, self.arch), self.arch.experts or 1)):
+                    yield mesh.model_copy(update={"ep": ep})
 
     def is_valid(self, parallel: ParallelConfig, micro_batch: int = 1) -> bool:
         shared = self.config.train.global_batch % parallel.dp == 0  # asked first, as its message is slow to word

@@ -74,17 +74,13 @@ def step_seconds(config: Config, stages: list[StageEstimate], chip: Chip, effici
 
 def link_rates(parallel: ParallelConfig, chip: Chip) -> dict[str, float]:
     """The GB/s at which a rank sends within its group along each mesh axis that has one."""
-    mp, ep = parallel.mp, parallel.ep
+    mesh = Mesh.of(parallel)
     rates = {"pp": chip.link_gbps if parallel.cards <= chip.linked_cards else chip.network_gbps}
-    for axis, size, stride in (
-        ("mp", mp, 1),
-        ("ep", ep, mp),
-        ("edp", Mesh.of(parallel).edp, mp * ep),
-        ("dp", parallel.dp, mp),
-    ):
+    for axis in ("mp", "ep", "edp", "dp", "folded_ep", "folded_edp"):
+        size, stride = getattr(mesh, axis), mesh.stride(axis)
         near = math.gcd(size, chip.linked_cards // stride) if chip.linked_cards % stride == 0 else 1
         if size > 1:
-            rates[axis] = (_all_to_all_rate if axis == "ep" else _ring_rate)(size, near, chip)
+            rates[axis] = (_all_to_all_rate if axis in ("ep", "folded_ep") else _ring_rate)(size, near, chip)
     return {"dp": rates.get("mp", math.inf), **rates}  # even with no dp, mp sums the gradients of what it copies
 
 

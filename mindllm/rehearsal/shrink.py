@@ -11,7 +11,7 @@ from mindllm.config.cluster import FusedConfig, ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.errors import counted
 from mindllm.mesh import Mesh
-from mindllm.planning.checks import is_partitionable
+from mindllm.planning.checks import ep_ranks, is_partitionable
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import execution
 from mindllm.spec.architecture import Architecture
@@ -37,7 +37,7 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
     kernels = execution(config, arch, find_chip(config.chip)).kernels
     sizes: dict[str, Any] = decoder_spec(arch).shrunk(Mesh.of(parallel))
     sizes["vocab"] += padded_vocab(arch.vocab, Mesh.of(config.parallel)) > arch.vocab  # a padded one stays so
-    small = replace(arch, layers=sum(parallel.stage_layers or ()), **sizes)
+    small = replace(arch, **sizes, **_layers(arch, sum(parallel.stage_layers or ())))
     # Past this length, flash attention takes ALiBi in another form.
     is_long = arch.position_scheme == "alibi" and kernels.flash_attention and not config.data.isolates_samples
     length = ALIBI_ROWS + 16 if is_long and config.data.seq_length > ALIBI_ROWS else 16
@@ -61,7 +61,16 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
             f"The layout was shrunk too, from {describe(config.parallel)} to {describe(parallel)}, so the real one "
             "is not itself proven. `mindllm compile` builds it."
         )
-    return shrunk, replace(small, positions=length), notes
+    # A window or a dynamic scaling that acts on the real rows acts on the short ones too.
+    window = length // 2 - 1 if 0 < arch.sliding_window < config.data.seq_length else 0
+    positions = length // 2 if arch.positions < min(arch.context, config.data.seq_length) else length
+    return shrunk, replace(small, positions=positions, sliding_window=window), notes
+
+
+def _layers(arch: Architecture, count: int) -> dict[str, Any]:
+    """Where layers differ, the first keeps the kind that comes first."""
+    dense = range(min(len(arch.dense_layers), 1, count - 1) if arch.expert_layers else count * arch.is_dropless)
+    return {"layers": count, "dense_layers": tuple(dense), "full_attention_layers": min(arch.full_attention_layers, 1)}
 
 
 def describe(parallel: ParallelConfig) -> str:
@@ -80,6 +89,7 @@ def _layout(parallel: ParallelConfig, arch: Architecture, max_cards: int) -> Par
     counts = [len(stage) for stage in Mesh.of(parallel).stages(layers)]
     # Uneven stages stay uneven, and a single stage keeps a layer that feeds another.
     kept = [1 + (count > min(counts)) for count in counts[-degrees["pp"] :]] if degrees["pp"] > 1 else [min(layers, 2)]
-    if arch.experts and min(counts) > 1:  # every stage keeps a dense layer and a layer of experts
+    if arch.experts and not arch.is_dropless and min(counts) > 1:  # every stage keeps both kinds of layer
         kept = [2] * degrees["pp"]
-    return changed(parallel, **degrees, ep=math.gcd(parallel.ep, degrees["dp"]), stage_layers=tuple(kept))
+    small = changed(parallel, **degrees, stage_layers=tuple(kept))
+    return changed(small, ep=math.gcd(parallel.ep, ep_ranks(small, arch)))

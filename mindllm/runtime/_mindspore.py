@@ -17,11 +17,17 @@ except ImportError:  # before MindSpore 2.9
 
 AdamW = auto_generate.AdamW
 FlashAttentionScore = nn_ops.FlashAttentionScore
+GroupedMatmul = auto_generate.GroupedMatmul
+MoeTokenPermute = auto_generate.MoeTokenPermute
+MoeTokenPermuteGrad = auto_generate.MoeTokenPermuteGrad
+MoeTokenUnpermute = auto_generate.InnerMoeTokenUnpermute
+MoeTokenUnpermuteGrad = auto_generate.MoeTokenUnpermuteGrad
 Muls = auto_generate.Muls
 RmsNorm = auto_generate.RmsNorm
 RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU
 Swiglu = auto_generate.Swiglu
+SwigluGrad = auto_generate.SwigluGrad
 TupleGetItem = ms.ops.functional.tuple_getitem
 ZerosLike = auto_generate.ZerosLikeExt  # `ops.zeros_like` would be folded into a constant of the full size
 ClearFloatStatus = math_ops.NPUClearFloatStatusV2

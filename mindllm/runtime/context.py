@@ -77,7 +77,8 @@ class BuildContext(Execution):
         parameters = dict(self.parameters)
         for param in params:
             shape = tuple(map(self.size, param.axes, param.shape))
-            parameter = parameters[param.name] = empty_parameter(param.name, shape, self.dtype)
+            dtype = ms.float32 if isinstance(param, PlacedParam) and param.is_buffer else self.dtype
+            parameter = parameters[param.name] = empty_parameter(param.name, shape, dtype)
             if isinstance(param, PlacedParam):
                 parameter.requires_grad, parameter.parallel_optimizer = param.trained, param.optimizer_shards > 1
         return replace(self, parameters=parameters)
@@ -121,6 +122,10 @@ class BuildContext(Execution):
     def move(self, signature: str) -> Operator:
         """A change of layout, like DTensor's `redistribute`: "sp_tokens hidden -> tokens hidden" is an all-gather."""
         return _identity
+
+    def local_map(self, cell: nn.Cell, signature: str) -> Operator:
+        """A cell that sees one rank's shards, and makes its own collectives. Its result is like its first operand."""
+        return cell
 
     def global_batch_view(self) -> Operator:
         """What makes a rank's own input, as [1, N], its shard of the batch."""

@@ -8,6 +8,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from mindllm.runtime._mindspore import Muls, TupleGetItem, ZerosLike, empty_parameter
+from mindllm.runtime.groups import collective
 from mindllm.spec.params import ACCUMULATOR
 from mindllm.spec.placement import Shard
 
@@ -37,11 +38,7 @@ class PartitionedGradients(nn.Cell):
         self.own = tuple(names.index(shard.param.name) for shard in shards)
         self.tied = tuple(index for index, shard in enumerate(shards) if len(shard.embedding_group) > 1)
         if self.tied:
-            ranks = shards[self.tied[0]].embedding_group
-            group = "embedding_{}_{}".format(*ranks)
-            ms.communication.create_group(group, ranks)
-            # `mindllm rehearse` needs the ranks, which the graph lists only for groups that the partitioner made.
-            self.sum_tied = ops.AllReduce(group=group).add_prim_attr("members", ranks)
+            self.sum_tied = collective(ops.AllReduce, "embedding", tuple(shards[self.tied[0]].embedding_group))
         self.copy, self.assign, self.zeros_like = Muls(), ops.Assign(), ZerosLike()
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
 

@@ -4,6 +4,7 @@ It takes a "strategy" for each operator: the number of shards on each axis of ea
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -55,6 +56,9 @@ class PartitionerContext(BuildContext):
         if self.recomputes and self.recompute == "full":  # so that the gathered hidden states are not saved either
             operator.add_prim_attr("recompute_comm_op", True)
         return super().op(operator, signature)
+
+    def local_map(self, cell: nn.Cell, signature: str) -> Operator:
+        return _LocalMap(cell, [tuple(operand.split()) for operand in signature.split(",")], self.mesh)
 
     def global_batch_view(self) -> Operator:
         ranks = self.mesh.shards("batch")
@@ -112,6 +116,35 @@ class GlobalBatchView(nn.Cell):
 @ops.constexpr
 def _zeros(rows: int, dtype: ms.Type) -> Tensor:
     return Tensor(np.zeros((rows, 1)), dtype)
+
+
+class _LocalMap(nn.Cell):
+    """The partitioner takes a `Morph` for one operator, and puts the cell in its place afterwards."""
+
+    def __init__(self, cell: nn.Cell, operands: Operands, mesh: Mesh) -> None:
+        super().__init__(auto_prefix=False)
+        self.cell = cell
+        self.morph = ops.Morph(self.on_shards, _like_first, _like_first).add_prim_attr("self_define_shard", True)
+        for effect in ("side_effect_mem", "side_effect_io"):  # with these, a pipeline's evaluation does not compile
+            self.morph.add_prim_attr(effect, False)
+        layouts = tuple(_stage_layout(axes, mesh) for axes in operands)
+        self.morph.shard(layouts, layouts[:1])
+
+    def on_shards(self, *operands: Tensor) -> Tensor:
+        return self.cell(*operands)
+
+    def construct(self, *operands: Tensor) -> Tensor:
+        return self.morph(*operands)
+
+
+def _like_first(*operands: Any) -> Any:
+    return operands[0]
+
+
+def _stage_layout(axes: tuple[str, ...], mesh: Mesh) -> Layout:
+    names = mesh.stage_axes(axes)
+    layout = Layout(tuple(getattr(mesh, name) for name in names), names)
+    return layout(*(over if len(over := mesh.mesh_axes(axis)) > 1 else (*over, "None")[0] for axis in axes))
 
 
 class _Copy(nn.Cell):

@@ -1,5 +1,6 @@
 """Causal self-attention with grouped keys and values."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,71 +15,59 @@ _FLASH_STATISTICS = 64  # bytes for each token and head: eight copies of a maxim
 
 @dataclass(frozen=True)
 class RopeSpec:
-    head_dim: int
+    head_dim: int  # as much of a head as it turns
     theta: float
     scaling: RopeScaling | None
+    positions: int  # past which dynamic scaling starts
+
+    def yarn_mscale(self, weight: float | None) -> float:
+        """By how much YaRN lengthens queries and keys."""
+        return 1 + weight * math.log(self.scaling.factor) / 10 if self.scaling and weight else 1.0
+
+    def cost(self, c: CostContext, size: int) -> Cost:
+        return c.kernel("fused_rope" if c.kernels.rope else "rope", size)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
+class CoreAttentionSpec:
+    """What every kind of attention does once it has its queries, keys and values."""
+
     heads: int
     kv_heads: int
-    head_dim: int
-    query: LinearSpec
-    key: LinearSpec
-    value: LinearSpec
+    head_dim: int  # of queries and keys
+    value_dim: int
+    scale: float
+    window: int  # the tokens that a query sees, or 0 for all
     output: LinearSpec
-    qk_norm: NormSpec | None
     rope: RopeSpec | None
     alibi: bool
     dropout: float
 
-    def params(self, prefix: str) -> Iterator[ParamSpec]:
-        for name, linear in (self._qkv(prefix) | {f"{prefix}output.": self.output}).items():
-            yield from linear.params(name)
-        if self.qk_norm:
-            yield from self.qk_norm.params(f"{prefix}query_norm.")
-            yield from self.qk_norm.params(f"{prefix}key_norm.")
-
     def sharded_dims(self) -> list[Dim]:
         return [Dim("heads", self.heads), Dim("kv_heads", self.kv_heads)]
 
-    def shrunk(self, mesh: Mesh) -> dict[str, int]:
-        is_power_of_two = self.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
-        kv_heads = mesh.shards("kv_heads") * (2 if is_power_of_two else 3)
-        heads = kv_heads * min(self.heads // self.kv_heads, 2)
-        head_dim = 16 if self.query.outputs.size == self.query.inputs.size else 32
-        return {"heads": heads, "kv_heads": kv_heads, "hidden": heads * 16, "head_dim": head_dim}
+    def slides_within(self, length: int) -> bool:
+        return 0 < self.window < length
 
-    def cache(self, prefix: str, batch_size: int, length: int) -> Iterator[ParamSpec]:
-        """In the form that attention multiplies: to reshape or transpose a cache would copy it for each token."""
-        shape, axes = (batch_size, self.kv_heads, length, self.head_dim), ("batch", "kv_heads", "keys", "head_dim")
-        return (ParamSpec(f"{prefix}cached_{kind}", shape, axes, stored_as=()) for kind in ("keys", "values"))
-
-    def saves_input(self, c: CostContext, prefix: str) -> bool:
-        return column_parallel_saves_input(c, self._qkv(prefix))
-
-    def cost(self, c: CostContext, prefix: str) -> Cost:
+    def core_cost(self, c: CostContext, prefix: str) -> Cost:
+        """With the output layer."""
         heads = self._local_heads(c)
-        queries = c.tokens * heads * self.head_dim
-        keys = queries * self.kv_heads // self.heads
-        cost = column_parallel_cost(c, self._qkv(prefix))
-        if self.qk_norm:
-            cost += self.qk_norm.cost(c, f"{prefix}query_norm.", size=queries)
-            cost += self.qk_norm.cost(c, f"{prefix}key_norm.", size=keys)
-        if self.rope:
-            cost += c.kernel("fused_rope" if c.kernels.rope else "rope", queries + keys)
-        flops = 2 * queries * c.run.seq_length  # of one product
+        queries, mixed = c.tokens * heads * self.head_dim, c.tokens * heads * self.value_dim
+        keys_and_values = (queries + mixed) * self.kv_heads // self.heads
+        operands = queries + keys_and_values + mixed
+        scoring, mixing = (2 * size * c.run.seq_length for size in (queries, mixed))  # FLOPs
         if c.kernels.flash_attention:
-            saved = c.itemsize * 2 * (queries + keys) + _FLASH_STATISTICS * c.tokens * heads
-            gradients = c.itemsize * (2 * (queries + keys) + self._bias_size(c))  # the kernel makes the bias's too
-            cost += c.passes(OpCounts(attention=2 * flops), OpCounts(attention=5 * flops), saved, gradients)
+            saved = c.itemsize * operands + _FLASH_STATISTICS * c.tokens * heads
+            gradients = c.itemsize * (operands + self._bias_size(c))  # the kernel makes the bias's too
+            forward, backward = OpCounts(attention=scoring + mixing), OpCounts(attention=3 * scoring + 2 * mixing)
+            cost = c.passes(forward, backward, saved, gradients)
         else:
-            core = c.kernel("scale", queries) + c.kernel("copy", 2 * (queries + keys))
-            core += c.passes(OpCounts(2 * flops), OpCounts(4 * flops), c.itemsize * (queries + 2 * keys))
+            flops = OpCounts(scoring + mixing)
+            core = c.kernel("scale", queries) + c.kernel("copy", operands)
+            core += c.passes(flops, flops * 2, c.itemsize * (queries + keys_and_values))
             core += self._softmax_cost(c)
-            core += c.save(queries * self.output.saves_input(c, f"{prefix}output."))
-            cost += c.recomputed("selective", core, queries + 2 * keys)
+            core += c.save(mixed * self.output.saves_input(c, f"{prefix}output."))
+            cost = c.recomputed("selective", core, queries + keys_and_values)
         return cost + self.output.row_parallel_cost(c, f"{prefix}output.", recomputed=c.mesh.mp == 1)
 
     def mask_cost(self, c: CostContext) -> Cost:
@@ -100,11 +89,53 @@ class AttentionSpec:
         cost += c.kernel("softmax", scores) + c.dropout(self.dropout, scores)
         return cost + c.save(scores * (c.requires_grad and (c.itemsize < 4 or self.dropout > 0)))
 
-    def _qkv(self, prefix: str) -> dict[str, LinearSpec]:
-        return {f"{prefix}query.": self.query, f"{prefix}key.": self.key, f"{prefix}value.": self.value}
-
     def _local_heads(self, c: CostContext) -> int:
         return self.heads // c.mesh.shards("heads")
 
     def _bias_size(self, c: CostContext) -> int:
         return self._local_heads(c) * c.run.alibi_rows * c.run.seq_length if self.alibi else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(CoreAttentionSpec):
+    query: LinearSpec
+    key: LinearSpec
+    value: LinearSpec
+    qk_norm: NormSpec | None
+
+    def params(self, prefix: str) -> Iterator[ParamSpec]:
+        for name, linear in (self._qkv(prefix) | {f"{prefix}output.": self.output}).items():
+            yield from linear.params(name)
+        if self.qk_norm:
+            yield from self.qk_norm.params(f"{prefix}query_norm.")
+            yield from self.qk_norm.params(f"{prefix}key_norm.")
+
+    def shrunk(self, mesh: Mesh) -> dict[str, int]:
+        is_power_of_two = self.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
+        kv_heads = mesh.shards("kv_heads") * (2 if is_power_of_two else 3)
+        heads = kv_heads * min(self.heads // self.kv_heads, 2)
+        head_dim = 16 if self.query.outputs.size == self.query.inputs.size else 32
+        return {"heads": heads, "kv_heads": kv_heads, "hidden": heads * 16, "head_dim": head_dim}
+
+    def cache(self, prefix: str, mesh: Mesh, batch_size: int, length: int) -> Iterator[ParamSpec]:
+        """In the form that attention multiplies: to reshape or transpose a cache would copy it for each token."""
+        shape, axes = (batch_size, self.kv_heads, length, self.head_dim), ("batch", "kv_heads", "keys", "head_dim")
+        return (ParamSpec(f"{prefix}cached_{kind}", shape, axes, stored_as=()) for kind in ("keys", "values"))
+
+    def saves_input(self, c: CostContext, prefix: str) -> bool:
+        return column_parallel_saves_input(c, self._qkv(prefix))
+
+    def cost(self, c: CostContext, prefix: str) -> Cost:
+        queries = c.tokens * self._local_heads(c) * self.head_dim
+        keys = queries * self.kv_heads // self.heads
+        cost = column_parallel_cost(c, self._qkv(prefix))
+        if self.qk_norm:
+            cost += self.qk_norm.cost(c, f"{prefix}query_norm.", size=queries)
+            cost += self.qk_norm.cost(c, f"{prefix}key_norm.", size=keys)
+        if self.rope:
+            cost += self.rope.cost(c, (queries + keys) * self.rope.head_dim // self.head_dim)
+            cost += c.kernel("partial_rope", (queries + keys) * (self.rope.head_dim < self.head_dim))
+        return cost + self.core_cost(c, prefix)
+
+    def _qkv(self, prefix: str) -> dict[str, LinearSpec]:
+        return {f"{prefix}query.": self.query, f"{prefix}key.": self.key, f"{prefix}value.": self.value}

@@ -21,10 +21,12 @@ class OpCounts:
     edp: float = 0
     dp: float = 0
     pp: float = 0
+    folded_ep: float = 0
+    folded_edp: float = 0
 
     @property
     def sent(self) -> dict[str, float]:
-        return {"mp": self.mp, "ep": self.ep, "edp": self.edp, "dp": self.dp, "pp": self.pp}
+        return {axis: getattr(self, axis) for axis in ("mp", "ep", "edp", "dp", "pp", "folded_ep", "folded_edp")}
 
     def __add__(self, other: "OpCounts") -> "OpCounts":
         return OpCounts(
@@ -36,6 +38,8 @@ class OpCounts:
             self.edp + other.edp,
             self.dp + other.dp,
             self.pp + other.pp,
+            self.folded_ep + other.folded_ep,
+            self.folded_edp + other.folded_edp,
         )
 
     def __mul__(self, times: float) -> "OpCounts":
@@ -48,6 +52,8 @@ class OpCounts:
             self.edp * times,
             self.dp * times,
             self.pp * times,
+            self.folded_ep * times,
+            self.folded_edp * times,
         )
 
 
@@ -153,11 +159,11 @@ class CostContext:
         """Its gradient sends as much."""
         return self.passes(sent, sent)
 
-    def all_gather(self, itemsize: int, saved: bool) -> Cost:
-        """Makes sequence-parallel hidden states whole."""
+    def all_gather(self, itemsize: int, saved: bool, width: int | None = None) -> Cost:
+        """Makes sequence-parallel hidden states whole, or a tensor of another `width`."""
         if not self.sequence_parallel:
             return Cost()
-        size = itemsize * self.gathered
+        size = itemsize * (self.tokens * width if width else self.gathered)
         return self.collective(OpCounts(mp=size * ring(self.mesh.mp))) + Cost(saved_bytes=size * saved, peak_bytes=size)
 
     def reduce(self) -> Cost:
@@ -195,6 +201,7 @@ def kernel_costs(w: int) -> dict[str, KernelCost]:
         "fused_rms_norm": KernelCost(2 * w, 3 * w, w, 2 * w),
         "rope": KernelCost(11 * w, 12 * w, 0, 3 * w),
         "fused_rope": KernelCost(2 * w, 2 * w, 0, w),
+        "partial_rope": KernelCost(5 * w, 8 * w, 0, 2 * w),  # beside the turning: to cut each head, and join it again
         # For each element of the activation's output.
         "gelu": KernelCost(2 * w, 4 * w, w, 2 * w),
         "swiglu": KernelCost(9 * w, 13 * w, 3 * w, 2 * w),
@@ -218,6 +225,10 @@ def kernel_costs(w: int) -> dict[str, KernelCost]:
         "dispatch": KernelCost(6 * w, 6 * w, w, 2 * w),
         "combine": KernelCost(4 * w, 8 * w, w, 2 * w),
         "queue": KernelCost(10, 0, 0, 5),  # the router's search for each slot's token
+        # Dropless: for each token and expert, and for each choice and expert.
+        "scores": KernelCost(60, 80, 12),
+        "group_limit": KernelCost(12, 0),
+        "one_hot": KernelCost(10, 0, 0, 5),
         # For each logit, and each element of the head's weight.
         "loss": KernelCost(cast + w + 24, cast + 16, 4, 4 + w),  # in some orders, the logits are freed sooner
         "one_hot_loss": KernelCost(cast + w + 24, cast + 34, 4, 8),

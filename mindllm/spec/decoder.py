@@ -9,10 +9,15 @@ from mindllm.mesh import Mesh
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.attention import AttentionSpec, RopeSpec
 from mindllm.spec.cost import Cost, CostContext
+from mindllm.spec.dropless import DroplessMoESpec, RouterSpec
 from mindllm.spec.embedding import EMBEDDING, EmbeddingSpec, HeadSpec
+from mindllm.spec.latent_attention import LatentAttentionSpec
 from mindllm.spec.linear import LinearSpec, NormSpec
 from mindllm.spec.mlp import MLPSpec, MoESpec
 from mindllm.spec.params import Dim, ParamSpec, TensorSpec
+
+FeedForwardSpec = MLPSpec | MoESpec | DroplessMoESpec
+SublayerSpec = AttentionSpec | LatentAttentionSpec | FeedForwardSpec
 
 
 class LayerSpec(Protocol):
@@ -30,13 +35,13 @@ class BlockSpec:
     """A pre-norm transformer block."""
 
     norm: NormSpec
-    attention: AttentionSpec
-    mlp: MLPSpec | MoESpec
+    attention: AttentionSpec | LatentAttentionSpec
+    mlp: FeedForwardSpec
     dropout: float
 
     @property
     def has_router(self) -> bool:
-        return isinstance(self.mlp, MoESpec)
+        return not isinstance(self.mlp, MLPSpec)
 
     def params(self, prefix: str) -> Iterator[ParamSpec]:
         yield from self.norm.params(f"{prefix}attention_norm.")
@@ -45,7 +50,7 @@ class BlockSpec:
         yield from self.mlp.params(f"{prefix}mlp.")
 
     def cost(self, c: CostContext, prefix: str) -> Cost:
-        def normed(layer: AttentionSpec | MLPSpec | MoESpec, name: str) -> Cost:
+        def normed(layer: SublayerSpec, name: str) -> Cost:
             return self.norm.cost(c, f"{name}_norm.", layer.saves_input(c, f"{name}.")) + layer.cost(c, f"{name}.")
 
         def residual() -> Cost:
@@ -123,6 +128,12 @@ class DecoderSpec:
         return [(f"layers.{index}.", block) for index, block in enumerate(self.blocks)]
 
     @property
+    def routed_blocks(self) -> list[tuple[str, BlockSpec]]:
+        """Those that have a router, in the order of their statistics."""
+        mtp = [(f"mtp.{depth}.", layer.block) for depth, layer in enumerate(self.output.mtp)]
+        return [(prefix, block) for prefix, block in self.named_blocks + mtp if block.has_router]
+
+    @property
     def named_layers(self) -> list[tuple[str, LayerSpec]]:
         """With their prefixes, in the order of the forward pass."""
         return [(EMBEDDING, self.embedding), *self.named_blocks, ("", self.output)]
@@ -137,8 +148,9 @@ class DecoderSpec:
         return {key: size for layer in (self.embedding, *self._sublayers) for key, size in layer.shrunk(mesh).items()}
 
     @property
-    def _sublayers(self) -> list[AttentionSpec | MLPSpec | MoESpec]:
-        return [layer for block in self.blocks for layer in (block.attention, block.mlp)]
+    def _sublayers(self) -> list[SublayerSpec]:
+        blocks = [*self.blocks, *(layer.block for layer in self.output.mtp)]
+        return [layer for block in blocks for layer in (block.attention, block.mlp)]
 
     def params(self) -> Iterator[ParamSpec]:
         return (param for prefix, layer in self.named_layers for param in layer.params(prefix))
@@ -147,37 +159,15 @@ class DecoderSpec:
 @lru_cache
 def decoder_spec(arch: Architecture) -> DecoderSpec:
     """The one place that turns an architecture's flags into layers."""
-    hidden, ffn, vocab = Dim("hidden", arch.hidden), Dim("mlp", arch.ffn), Dim("vocab", arch.vocab)
-    q_dim, kv_dim = Dim("q_dim", arch.heads * arch.head_size), Dim("kv_dim", arch.kv_heads * arch.head_size)
-    norm = NormSpec(arch.norm, hidden, arch.norm_eps)
+    hidden, vocab = Dim("hidden", arch.hidden), Dim("vocab", arch.vocab)
+    norm, dense = NormSpec(arch.norm, hidden, arch.norm_eps), _mlp(arch, arch.ffn)
+    experts, expert_layers = _experts(arch), set(arch.expert_layers)
 
-    def linear(name: str, inputs: Dim, outputs: Dim, bias: bool = False) -> LinearSpec:
-        lora = arch.lora if arch.lora and name in arch.lora.targets else None
-        return LinearSpec(inputs, outputs, arch.bias or bias, lora)
-
-    def block(mlp: MLPSpec | MoESpec) -> BlockSpec:
+    def block(layer: int, mlp: FeedForwardSpec) -> BlockSpec:
+        window = arch.sliding_window if layer >= arch.full_attention_layers else 0
+        attention = (_latent_attention if arch.kv_lora_rank else _attention)(arch, window)
         return BlockSpec(norm=norm, attention=attention, mlp=mlp, dropout=arch.dropout)
 
-    attention = AttentionSpec(
-        heads=arch.heads,
-        kv_heads=arch.kv_heads,
-        head_dim=arch.head_size,
-        query=linear("query", hidden, q_dim, arch.qkv_bias),
-        key=linear("key", hidden, kv_dim, arch.qkv_bias),
-        value=linear("value", hidden, kv_dim, arch.qkv_bias),
-        output=linear("output", q_dim, hidden),
-        qk_norm=NormSpec("rms", Dim("head_dim", arch.head_size), arch.norm_eps) if arch.qk_norm else None,
-        rope=RopeSpec(arch.head_size, arch.rope_theta, arch.rope_scaling) if arch.position_scheme == "rope" else None,
-        alibi=arch.position_scheme == "alibi",
-        dropout=arch.dropout,
-    )
-    mlp = MLPSpec(
-        activation=arch.activation,
-        gate=linear("gate", hidden, ffn) if arch.activation == "swiglu" else None,
-        up=linear("up", hidden, ffn),
-        down=linear("down", ffn, hidden),
-    )
-    moe = MoESpec(hidden=hidden, ffn=ffn, experts=arch.experts, top_k=arch.top_k, capacity_factor=arch.capacity_factor)
     embedding = EmbeddingSpec(
         vocab=vocab,
         hidden=hidden,
@@ -185,15 +175,107 @@ def decoder_spec(arch: Architecture) -> DecoderSpec:
         norm=norm if arch.embedding_norm else None,
         dropout=arch.dropout,
     )
-    output = OutputSpec(
-        norm=norm,
-        head=HeadSpec(kind=arch.head, vocab=vocab, hidden=hidden, z_loss=arch.z_loss),
-        mtp=(MTPSpec(embedding=embedding, norm=norm, block=block(mlp)),) * arch.mtp_depth,
-    )
-    blocks = tuple(block(moe if layer in arch.expert_layers else mlp) for layer in range(arch.layers))
+    mtp = MTPSpec(embedding=embedding, norm=norm, block=block(arch.layers, experts if arch.is_dropless else dense))
+    head = HeadSpec(kind=arch.head, vocab=vocab, hidden=hidden, z_loss=arch.z_loss)
+    output = OutputSpec(norm=norm, head=head, mtp=(mtp,) * arch.mtp_depth)
+    blocks = tuple(block(layer, experts if layer in expert_layers else dense) for layer in range(arch.layers))
     tables = {"embedding": f"{EMBEDDING}tokens", "head": output.head.weight}
     saved = tuple(dict.fromkeys(tables[module] for module in arch.lora.modules_to_save)) if arch.lora else ()
     return DecoderSpec(embedding=embedding, blocks=blocks, output=output, modules_to_save=saved)
+
+
+def _linear(arch: Architecture, name: str, inputs: Dim, outputs: Dim, bias: bool = False) -> LinearSpec:
+    is_adapted = arch.lora and set(lora_targets_of(name)) & set(arch.lora.targets)
+    return LinearSpec(inputs, outputs, arch.bias or bias, arch.lora if is_adapted else None)
+
+
+def lora_targets_of(linear: str) -> list[str]:
+    """The names in `lora.targets` that give a linear layer an adapter. Latent attention has several of each."""
+    kind = linear.partition("_")[0]
+    return ["key", "value"] if kind == "kv" else [kind]
+
+
+def _attention(arch: Architecture, window: int) -> AttentionSpec:
+    hidden, size = Dim("hidden", arch.hidden), arch.head_size
+    q_dim, kv_dim = Dim("q_dim", arch.heads * size), Dim("kv_dim", arch.kv_heads * size)
+    return AttentionSpec(
+        heads=arch.heads,
+        kv_heads=arch.kv_heads,
+        head_dim=size,
+        value_dim=size,
+        scale=size**-0.5,
+        window=window,
+        query=_linear(arch, "query", hidden, q_dim, arch.qkv_bias),
+        key=_linear(arch, "key", hidden, kv_dim, arch.qkv_bias),
+        value=_linear(arch, "value", hidden, kv_dim, arch.qkv_bias),
+        output=_linear(arch, "output", q_dim, hidden, arch.output_bias),
+        qk_norm=NormSpec("rms", Dim("head_dim", size), arch.norm_eps) if arch.qk_norm else None,
+        rope=_rope(arch) if arch.position_scheme == "rope" else None,
+        alibi=arch.position_scheme == "alibi",
+        dropout=arch.dropout,
+    )
+
+
+def _latent_attention(arch: Architecture, window: int) -> LatentAttentionSpec:
+    hidden, size, rope = Dim("hidden", arch.hidden), arch.head_size + arch.rope_head_dim, _rope(arch)
+    q_latent, kv_latent = Dim("latent", arch.q_lora_rank), Dim("latent", arch.kv_lora_rank)
+    queried, values = q_latent if arch.q_lora_rank else hidden, Dim("q_dim", arch.heads * arch.v_head_dim)
+    unturned, turned = (Dim("q_dim", arch.heads * part) for part in (arch.head_size, arch.rope_head_dim))
+    return LatentAttentionSpec(
+        heads=arch.heads,
+        kv_heads=arch.heads,
+        head_dim=size,
+        value_dim=arch.v_head_dim,
+        scale=size**-0.5 * rope.yarn_mscale(rope.scaling.mscale_all_dim if rope.scaling else None) ** 2,
+        window=window,
+        query_down=_linear(arch, "query_down", hidden, q_latent, arch.qkv_bias) if arch.q_lora_rank else None,
+        query=_linear(arch, "query", queried, unturned),
+        query_rope=_linear(arch, "query_rope", queried, turned),
+        kv_down=_linear(arch, "kv_down", hidden, kv_latent, arch.qkv_bias),
+        key_rope=_linear(arch, "key_rope", hidden, Dim("latent", arch.rope_head_dim), arch.qkv_bias),
+        key=_linear(arch, "key", kv_latent, unturned),
+        value=_linear(arch, "value", kv_latent, values),
+        output=_linear(arch, "output", values, hidden, arch.output_bias),
+        rope=rope,
+        rope_interleave=arch.rope_interleave,
+        alibi=False,
+        dropout=arch.dropout,
+    )
+
+
+def _rope(arch: Architecture) -> RopeSpec:
+    return RopeSpec(arch.rope_size, arch.rope_theta, arch.rope_scaling, arch.positions)
+
+
+def _mlp(arch: Architecture, units: int) -> MLPSpec:
+    hidden, ffn = Dim("hidden", arch.hidden), Dim("mlp", units)
+    return MLPSpec(
+        activation=arch.activation,
+        gate=_linear(arch, "gate", hidden, ffn) if arch.activation == "swiglu" else None,
+        up=_linear(arch, "up", hidden, ffn),
+        down=_linear(arch, "down", ffn, hidden),
+    )
+
+
+def _experts(arch: Architecture) -> MoESpec | DroplessMoESpec:
+    hidden, ffn = Dim("hidden", arch.hidden), Dim("mlp", arch.ffn)
+    if not arch.is_dropless:
+        return MoESpec(
+            hidden=hidden, ffn=ffn, experts=arch.experts, top_k=arch.top_k, capacity_factor=arch.capacity_factor
+        )
+    router = RouterSpec(
+        hidden=hidden,
+        experts=arch.experts,
+        top_k=arch.top_k,
+        score=arch.router_score,
+        normalize=arch.normalize_top_k,
+        scale=arch.router_scale,
+        groups=arch.expert_groups,
+        top_groups=arch.top_groups,
+        has_bias=arch.router_bias,
+    )
+    shared = _mlp(arch, arch.shared_experts * arch.expert_ffn) if arch.shared_experts else None
+    return DroplessMoESpec(router=router, ffn=arch.expert_ffn, shared=shared)
 
 
 def logical_tensors(arch: Architecture) -> dict[str, TensorSpec]:

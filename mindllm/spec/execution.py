@@ -19,6 +19,7 @@ class Kernels:
     rope: bool = False
     swiglu: bool = False
     adamw: bool = False
+    grouped_matmul: bool = False  # without it, every dropless expert computes every token
     notices: tuple[str, ...] = ()
     bounded_alibi: bool = False  # flash attention's bias held within fp16's range
 

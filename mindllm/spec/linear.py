@@ -29,7 +29,7 @@ class NormSpec:
 
 @dataclass(frozen=True)
 class LinearSpec:
-    """Column-parallel if it reads the hidden states, and row-parallel if it writes them."""
+    """Column-parallel if mp splits its outputs, and row-parallel if mp splits its inputs."""
 
     inputs: Dim
     outputs: Dim
@@ -48,6 +48,11 @@ class LinearSpec:
     def saves_input(self, c: CostContext, prefix: str) -> bool:
         """Whether the gradient of its weight or its adapter needs the input."""
         return (self.lora is not None and not self.lora.dropout) or c.params[f"{prefix}weight"].trained
+
+    def replicated_cost(self, c: CostContext, prefix: str, input_grad: bool) -> Cost:
+        """Of a layer that mp does not split, without the sum of its input's gradients."""
+        cost = c.matmul(f"{prefix}weight", c.sp_tokens, input_grad)
+        return cost + self.adapter_and_bias_cost(c, prefix, input_grad, c.sp_tokens, c.sp_tokens)
 
     def row_parallel_cost(self, c: CostContext, prefix: str, recomputed: bool) -> Cost:
         input_grad, inputs = c.requires_grad, c.tokens * self.inputs.size // c.mesh.shards(self.inputs.axis)
@@ -85,15 +90,15 @@ def column_parallel_saves_input(c: CostContext, linears: Mapping[str, LinearSpec
 
 
 def column_parallel_cost(c: CostContext, linears: Mapping[str, LinearSpec]) -> Cost:
-    """Linear layers, by prefix, that share one all-gather of the hidden states. An adapter reads them before it."""
-    input_grad = c.requires_grad
-    cost = c.all_gather(c.itemsize, saved=any(c.params[f"{prefix}weight"].trained for prefix in linears))
+    """Linear layers, by prefix, that share one all-gather of their input. An adapter reads it before that."""
+    input_grad, width = c.requires_grad, next(iter(linears.values())).inputs.size
+    cost = c.all_gather(c.itemsize, any(c.params[f"{prefix}weight"].trained for prefix in linears), width)
     for prefix, linear in linears.items():
         cost += c.matmul(f"{prefix}weight", c.tokens, input_grad)
         cost += linear.adapter_and_bias_cost(c, prefix, input_grad, c.sp_tokens, c.tokens)
     adapters = sum(linear.lora is not None for linear in linears.values())
     if c.sequence_parallel:
-        sums = summing(len(linears)) * c.gathered + summing(1 + adapters) * c.hidden_states
+        sums = summing(len(linears)) * c.tokens + summing(1 + adapters) * c.sp_tokens
     else:
-        sums = summing(len(linears) + adapters) * c.gathered
-    return cost + Cost(OpCounts(traffic=c.itemsize * sums * input_grad))
+        sums = summing(len(linears) + adapters) * c.tokens
+    return cost + Cost(OpCounts(traffic=c.itemsize * sums * width * input_grad))

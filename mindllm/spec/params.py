@@ -1,5 +1,6 @@
 """Parameters, and the logical tensors that checkpoints store them as. No layout changes either."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -8,7 +9,8 @@ import numpy as np
 
 Region = tuple[slice, ...]  # one slice an axis, each with its start and stop
 # A "table" is an embedding or the head, "zeros" a matrix that starts at zero, and a "gain" a norm's weight.
-Role = Literal["table", "matrix", "zeros", "gain", "bias"]
+# A "buffer" is state that has no gradient, and is always in fp32.
+Role = Literal["table", "matrix", "zeros", "gain", "bias", "buffer"]
 
 WEIGHTS, FIRST_MOMENT, SECOND_MOMENT = STATE_KINDS = ("weights", "first_moment", "second_moment")
 MASTER = "master"  # prefixes the fp32 copy of a 16-bit weight
@@ -70,6 +72,16 @@ class ParamSpec:
         """Along a new first axis. A bias gets a middle axis too, to broadcast over an expert's tokens."""
         shape, axes = (1, *tensors[0].shape)[-2:], ("1", *tensors[0].axes)[-2:]
         return ParamSpec(name, (len(tensors), *shape), ("experts", *axes), tuple(tensors))
+
+    @staticmethod
+    def of_dropless_experts(name: str, experts: list[list[TensorSpec]]) -> "ParamSpec":
+        """Along a new first axis, with each expert's own tensors concatenated."""
+        one, tensors = ParamSpec.concatenated(name, experts[0]), tuple(itertools.chain(*experts))
+        return ParamSpec(name, (len(experts), *one.shape), ("dropless_experts", *one.axes), tensors)
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.stored_as[0].role == "buffer"
 
     @property
     def decays(self) -> bool:

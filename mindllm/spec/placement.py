@@ -37,10 +37,11 @@ def padded_vocab(vocab: int, mesh: Mesh) -> int:
 def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] = (0,)) -> PlacedParam:
     rows = padded_vocab(param.shape[0], mesh) if param.axes[0] == "vocab" else param.shape[0]
     # Only trained matrices are worth an all-gather of their own. Those replicated over mp are not sharded over dp.
-    replicas = mesh.edp if param.axes[0] == "experts" else mesh.dp
-    is_split = mesh.mp == 1 or any("mp" in mesh.mesh_axes(axis) for axis in param.axes)
+    replicas, *others = (getattr(mesh, name) for name in mesh.stage_axes(param.axes))
+    is_split = math.prod(others) == math.prod(map(mesh.shards, param.axes))
     divides = rows // mesh.shards(param.axes[0]) % replicas == 0
     cuts = replicas if mesh.shard_optimizer and trained and param.decays and is_split and divides else 1
+    trained &= not param.is_buffer
     return PlacedParam(param.name, (rows, *param.shape[1:]), param.axes, param.stored_as, trained, stages, cuts)
 
 
@@ -78,14 +79,15 @@ class Shard:
         self.param = param
         coordinates = mesh.coordinates(rank)
         region = [mesh.local_slice(axis, length, rank) for axis, length in zip(param.axes, param.shape, strict=True)]
-        replicated_over = {"edp", "ep", "mp"} - {name for axis in param.axes for name in mesh.mesh_axes(axis)}
+        stage_axes = mesh.stage_axes(param.axes)
+        replicated_over = set(stage_axes) - {name for axis in param.axes for name in mesh.mesh_axes(axis)}
         rows = region[0].stop - region[0].start
         self._block = rows // len(param.stored_as)  # the rows of each concatenated tensor in one mp shard
         if param.optimizer_shards > 1:
             rows //= param.optimizer_shards
-            start = region[0].start + rows * coordinates["dp" if "ep" in replicated_over else "edp"]
+            start = region[0].start + rows * coordinates[stage_axes[0]]
             region[0] = slice(start, start + rows)
-            replicated_over &= {"mp"}
+            replicated_over.remove(stage_axes[0])
         self.region: Region = tuple(region)
         self.shape = tuple(axis.stop - axis.start for axis in region)
         self.replicas = math.prod(getattr(mesh, name) for name in replicated_over) * len(param.stages)
@@ -111,6 +113,11 @@ class Shard:
             for index, tensor in enumerate(tensors[held]):
                 axes = len(tensor.shape)
                 yield tensor.name, self.region[-axes:], (index, 0)[: 3 - axes]
+            return
+        if self.param.axes[0] == "dropless_experts":
+            each, rows = len(tensors) // self.param.shape[0], tensors[0].shape[0]
+            for index, tensor in enumerate(tensors[held.start * each : held.stop * each]):
+                yield tensor.name, tensor.whole, (index // each, slice(index % each * rows, (index % each + 1) * rows))
             return
         part = held.start // (self._block * len(tensors))
         for index, tensor in enumerate(tensors):

@@ -31,6 +31,26 @@ class Saturation(Layer):
         return ops.reduce_sum(ops.cast(ops.not_equal(status, 0), ms.float32))
 
 
+class BiasUpdate(Layer):
+    """Moves each expert's balancing bias up if it had fewer tokens than the mean, and down if it had more."""
+
+    def __init__(self, ctx: BuildContext, starts: dict[str, int], rate: float) -> None:
+        super().__init__()
+        self.biases, self.starts = ParameterTuple(ctx.parameters[name] for name in starts), tuple(starts.values())
+        self.rate, self.each = rate, ops.HyperMap()
+
+    def update(self, totals: Tensor, bias: Tensor, start: int) -> bool:
+        counts = totals[start : start + bias.shape[0]]
+        # A whole number, but for the rounding of the ranks' shares, which must not break a tie.
+        shortfall = ops.reduce_sum(counts) - counts * bias.shape[0]
+        direction = ops.cast(shortfall > 0.5, ms.float32) - ops.cast(shortfall < -0.5, ms.float32)
+        ops.assign(bias, bias + direction * self.rate)
+        return True
+
+    def construct(self, totals: Tensor) -> tuple[bool, ...]:
+        return self.each(ops.partial(self.update, totals), self.biases, self.starts)
+
+
 class Step(Layer):
     """Loss, gradient norm and overflow cross the ranks in one all-reduce, so all ranks make the same decision."""
 
@@ -42,6 +62,8 @@ class Step(Layer):
         # Before the accumulators: MindSpore leaves uncut whatever follows a weight after its accumulator does.
         self.optimizer = AdamW(settings, ctx, weights, [shard.param.decays for shard in io.trained])
         self.gradients = ctx.gradients(io.objective.model(spec, ctx), io.trained)
+        biases = io.balancing_biases()
+        self.bias_update = BiasUpdate(ctx, biases, io.bias_update_rate) if biases else None
         self.clip_norm = settings.clip_norm
         self.loss_scale, self.norm_limit = control("loss_scale"), control("norm_limit")
         self.flags_and_token_count = control("flags_and_token_count", (3,))  # see `StepIO.controls`
@@ -82,6 +104,8 @@ class Step(Layer):
         rate = self.optimizer.rate()
         if applied:
             self.optimizer(gradients, factor, rate)
+            if self.bias_update is not None:
+                self.bias_update(totals)
         return totals, squares, norm, applied
 
 

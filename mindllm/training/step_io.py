@@ -10,10 +10,12 @@ import numpy as np
 from mindllm.config.schema import Config
 from mindllm.data.types import Batch
 from mindllm.objectives import Inputs, LanguageModel, Metrics
+from mindllm.objectives.language_model import EXPERT_COUNTS
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import ACCUMULATOR, FIRST_MOMENT, MASTER, SECOND_MOMENT, WEIGHTS, TensorSlice, TensorSource
+from mindllm.spec.placement import is_frozen
 
 _DIGIT = 4096  # token counts travel as two digits, so that their fp32 sum over ranks is exact
 
@@ -60,7 +62,20 @@ class StepIO:
         self.objective = LanguageModel(arch)
         self.shards = world.shards(config, arch)
         self.trained = [shard for shard in self.shards if shard.param.trained]
+        self.bias_update_rate = arch.bias_update_rate
         self._has_masters = config.train.precision != "fp32"
+
+    def balancing_biases(self) -> dict[str, int]:
+        """Those that this rank updates, each with the place of its experts' counts in the step's totals.
+
+        Beside adapters they are part of the base, which does not change.
+        """
+        if self._arch.lora or not (self._arch.router_bias and self._arch.bias_update_rate):
+            return {}
+        own = {shard.param.name for shard in self.shards if not is_frozen(shard.param, self._config.train.freeze)}
+        names = [f"{prefix}mlp.router.balancing_bias" for prefix, _ in decoder_spec(self._arch).routed_blocks]
+        starts = self.objective.starts(EXPERT_COUNTS)
+        return {name: len(_Totals._fields) + start for name, start in zip(names, starts, strict=True) if name in own}
 
     def initial_state(self, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
         """The values of this rank's weights, masters, moments and accumulators, one at a time."""

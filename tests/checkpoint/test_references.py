@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import mindspore as ms
 import numpy as np
@@ -23,7 +24,18 @@ from mindllm.spec.params import FIRST_MOMENT
 from mindllm.tokenizers import load_tokenizer
 from mindllm.training.engine import TrainEngine
 from mindllm.training.step_io import StepArgs
-from tests.checkpoint.toys import MODELS, REFERENCES, assert_identical, contents, model_block, open_toy
+from tests.checkpoint.toys import (
+    MODELS,
+    OPTIONS,
+    REFERENCES,
+    assert_identical,
+    contents,
+    model_block,
+    open_toy,
+    tiered,
+    toy_folder,
+)
+from tests.inference.toys import generator_on, graphs_of
 from tests.tokenizers.test_tokenizers import write_pieces
 
 CPM_WORDS = "我们 喜欢 ▂ 北京 ▃"
@@ -67,14 +79,15 @@ def assert_transformers_agrees(torch_python, name, weights, tmp_path):
     return logits
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS + tiered(OPTIONS))
 def test_logits_loss_and_gradients(name):
-    weights, folder = open_toy(name), REFERENCES / "models" / name
+    weights, folder = open_toy(name), toy_folder(name)
     expected = load_file(folder / "expected.safetensors")
     ids, z_loss = expected["input_ids"], json.loads((folder / "config.json").read_text()).get("z_loss_weight", 0)
     np.testing.assert_allclose(logits_of(weights, ids), expected["logits"], rtol=0, atol=1e-4)
 
     config, arch = config_for(ids), resolve_architecture(model_block(name, z_loss=z_loss), stored=weights.architecture)
+    arch = replace(arch, balance_loss=0.0)
     engine = TrainEngine(config, arch, runtime.start(config))
     engine.compile()
     engine.load(weights)
@@ -82,8 +95,17 @@ def test_logits_loss_and_gradients(name):
     assert result.loss == pytest.approx(expected["loss"][0], rel=0, abs=1e-4)
     gradients = {tensor.name: tensor.values for tensor in engine.state_dict() if tensor.kind == FIRST_MOMENT}
     for key, stored in naming_for(arch, "hf").stored_tensors(arch).items():
+        if stored.parts[0].role == "buffer":
+            continue
         gradient = stored.join([gradients[part.name] for part in stored.parts])
         np.testing.assert_allclose(gradient, expected[f"gradient/{key}"], rtol=0, atol=1e-4, err_msg=key)
+
+
+@pytest.mark.parametrize("name", tiered(OPTIONS))
+def test_greedy_tokens_from_the_cache(name):
+    expected = load_file(toy_folder(name) / "expected.safetensors")
+    generator = generator_on(graphs_of(name), 48, max_new_tokens=len(expected["reply"]))
+    assert generator.replies([expected["input_ids"][0].tolist(), [3, 4]], ())[0] == expected["reply"].tolist()
 
 
 @pytest.fixture(scope="module")

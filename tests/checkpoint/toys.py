@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from mindllm.checkpoint import InitialState, open_start, open_weights, write_manifest, write_part
 from mindllm.config import Config
@@ -18,19 +19,29 @@ from mindllm.spec.placement import shards
 REFERENCES = Path(__file__).parents[1] / "references"
 MODELS = ["gpt2", "cpm", "baichuan_rope", "baichuan_alibi", "baichuan2_rope", "baichuan2_alibi"]
 MODELS += ["llama_tied", "llama_biased", "qwen2", "qwen3", "bloom"]
+OPTIONS = sorted(folder.name for folder in (REFERENCES / "options").iterdir())  # see make_options.py
+
+
+def tiered(names):
+    """A family's first toy is in the quick tier."""
+    return [pytest.param(name, marks=[pytest.mark.ci] * ("-" in name)) for name in names]
+
+
+def toy_folder(name):
+    return REFERENCES / ("options" if name in OPTIONS else "models") / name
 
 
 def model_block(name, **keys):
     """A toy's vocabulary cannot tell the two Baichuans apart."""
-    return ModelConfig(**({"family": name.split("_")[0]} if "_" in name else {}) | keys)
+    return ModelConfig(**({"family": name.split("_")[0]} if "_" in name and name in MODELS else {}) | keys)
 
 
 def open_toy(name, folder=None, **keys):
-    return open_weights(str(folder or REFERENCES / "models" / name), model_block(name, **keys))
+    return open_weights(str(folder or toy_folder(name)), model_block(name, **keys))
 
 
-def copy_toy(name, tmp_path, kind="models"):
-    return shutil.copytree(REFERENCES / kind / name, tmp_path / name)
+def copy_toy(name, tmp_path, kind=None):
+    return shutil.copytree(REFERENCES / kind / name if kind else toy_folder(name), tmp_path / name)
 
 
 def contents(source, kinds=(WEIGHTS,)):
@@ -58,7 +69,7 @@ class RandomState:
 
 def rank_slices(source, parallel=None, rank=0):
     held = shards(decoder_spec(source.architecture), Mesh.of(parallel or ParallelConfig()), rank)
-    held = [shard for shard in held if shard.is_first_replica and shard.param.trained]
+    held = [shard for shard in held if shard.is_first_replica and (shard.param.trained or shard.param.is_buffer)]
     return [tensor for shard in held for kind in STATE_KINDS for tensor in shard.slices(kind, shard.read(source, kind))]
 
 
@@ -72,7 +83,7 @@ def save(folder, source, step=1, base=None, **layout):
 
 
 def toy_config(name, lora=None, **keys):
-    return Config(model=model_block(name, **{"weights": str(REFERENCES / "models" / name)} | keys), lora=lora)
+    return Config(model=model_block(name, **{"weights": str(toy_folder(name))} | keys), lora=lora)
 
 
 def started(config):

@@ -1,0 +1,160 @@
+"""Dropless experts as a card runs them. These cells see one rank's tokens and experts."""
+
+import math
+from functools import partial
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, mint, ops
+
+from mindllm.nn import Layer
+from mindllm.runtime._mindspore import (
+    GroupedMatmul,
+    MoeTokenPermute,
+    MoeTokenPermuteGrad,
+    MoeTokenUnpermute,
+    MoeTokenUnpermuteGrad,
+    Swiglu,
+    SwigluGrad,
+)
+from mindllm.runtime.context import BuildContext
+from mindllm.runtime.groups import collective
+from mindllm.spec.dropless import DroplessMoESpec
+
+Tensors = tuple[Tensor, ...]
+
+_ONE_TENSOR, _BY_ROWS, _BY_INNER_AXIS = 3, 0, 2  # GroupedMatmul's split_item, and its group types
+
+
+class LocalDispatcher(Layer):
+    """For a rank that holds every expert."""
+
+    def plan(self, counts: Tensor) -> tuple[Tensor, Tensors]:
+        """From the rows that this rank has for each expert: those that each of its own experts gets, and the route."""
+        return counts, ()
+
+    def dispatch(self, rows: Tensor, route: Tensors) -> tuple[Tensor, Tensors]:
+        """Takes rows in their experts' order to their experts. Also gives the way back."""
+        return rows, ()
+
+    def combine(self, rows: Tensor, way_back: Tensors) -> Tensor:
+        return rows
+
+
+class AllToAllDispatcher(LocalDispatcher):
+    """The lengths of the parts must come to the host, so each pass waits for the card here."""
+
+    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
+        super().__init__()
+        self.ep, self.hidden, ranks = ctx.mesh.ep, spec.router.hidden.size, ctx.mesh.group("folded_ep", ctx.rank)
+        self.swap_counts = collective(partial(ops.AlltoAll, self.ep, 0, 0), "experts", ranks)
+        self.send, self.send_back = (
+            collective(partial(ops.AlltoAllV, block_size=self.hidden), "experts", ranks) for _ in range(2)
+        )
+        self.own_experts = Tensor(np.tile(np.arange(spec.router.experts // self.ep, dtype=np.int32), self.ep))
+        self.to_host, self.permute, self.unpermute = ops.MoveTo(), MoeTokenPermute(), MoeTokenUnpermute()
+
+    def rows_by_rank(self, counts: Tensor) -> Tensor:
+        return self.to_host(ops.cast(ops.reduce_sum(counts, 1), ms.int64), "CPU", True)
+
+    def plan(self, counts: Tensor) -> tuple[Tensor, Tensors]:
+        leaving = ops.reshape(counts, (self.ep, -1))
+        arriving = self.swap_counts(leaving)
+        experts = mint.repeat_interleave(self.own_experts, ops.cast(ops.reshape(arriving, (-1,)), ms.int64))
+        return ops.reduce_sum(arriving, 0), (self.rows_by_rank(leaving), self.rows_by_rank(arriving), experts)
+
+    def dispatch(self, rows: Tensor, route: Tensors) -> tuple[Tensor, Tensors]:
+        leaving, arriving, experts = route
+        rows = ops.reshape(self.send(ops.reshape(rows, (-1,)), leaving, arriving), (-1, self.hidden))
+        rows, places = self.permute(rows, experts)
+        return rows, (leaving, arriving, places)
+
+    def combine(self, rows: Tensor, way_back: Tensors) -> Tensor:
+        leaving, arriving, places = way_back
+        return self.send_back(ops.reshape(self.unpermute(rows, places), (-1,)), arriving, leaving)
+
+
+class RoutedProducts(Layer):
+    """Sorts the tokens by expert, sends them there, and sums what comes back.
+
+    MindSpore cannot recompute inside a rank's own code, so the gradient is written out, and does that itself.
+    """
+
+    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
+        super().__init__()
+        self.top_k, self.experts, self.recomputes = spec.router.top_k, spec.router.experts, ctx.recomputes
+        self.dispatcher = AllToAllDispatcher(spec, ctx) if ctx.mesh.ep > 1 else LocalDispatcher()
+        self.permute, self.permute_grad = MoeTokenPermute(), MoeTokenPermuteGrad()
+        self.unpermute, self.unpermute_grad = MoeTokenUnpermute(), MoeTokenUnpermuteGrad()
+        self.swiglu, self.swiglu_grad, self.count = Swiglu(), SwigluGrad(), ops.UnsortedSegmentSum()
+        self.product = GroupedMatmul(_ONE_TENSOR, _BY_ROWS, transpose_b=True)
+        self.input_grad = GroupedMatmul(_ONE_TENSOR, _BY_ROWS)
+        self.weight_grad = GroupedMatmul(_ONE_TENSOR, _BY_INNER_AXIS, transpose_a=True)
+
+    def grouped(self, kernel: GroupedMatmul, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        return kernel([a], [b], None, None, None, None, None, ends)[0]
+
+    def plan(self, ids: Tensor) -> tuple[Tensor, Tensors]:
+        counts = self.count(ops.ones(ids.shape, ms.float32), ids, self.experts)
+        own_counts, route = self.dispatcher.plan(counts)
+        return ops.cast(ops.cumsum(own_counts, 0), ms.int64), route
+
+    def through_experts(
+        self, x: Tensor, ids: Tensor, up: Tensor, down: Tensor, ends: Tensor, route: Tensors
+    ) -> Tensors:
+        sent, places = self.permute(x, ids)
+        rows, way_back = self.dispatcher.dispatch(sent, route)
+        wide = self.grouped(self.product, rows, up, ends)
+        units = self.swiglu(wide, -1)
+        outputs = self.dispatcher.combine(self.grouped(self.product, units, down, ends), way_back)
+        return ops.reshape(outputs, sent.shape), places, rows, wide, units
+
+    def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> tuple:
+        """The result, and then what the gradient needs."""
+        ends, route = self.plan(ids)
+        saved = self.through_experts(x, ids, up, down, ends, route)
+        return self.unpermute(saved[0], saved[1], gates), ends, route, () if self.recomputes else saved
+
+    def bprop(
+        self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor, out: tuple, dout: tuple
+    ) -> Tensors:
+        _, ends, route, saved = out
+        if self.recomputes:
+            saved = self.through_experts(ops.depend(x, dout[0]), ids, up, down, ends, route)
+        outputs, places, rows, wide, units = saved
+        d_sent, d_gates = self.unpermute_grad(outputs, dout[0], places, gates)
+        d_outputs, way_back = self.dispatcher.dispatch(d_sent, route)
+        d_wide = self.swiglu_grad(self.grouped(self.input_grad, d_outputs, down, ends), wide, -1)
+        d_rows = self.dispatcher.combine(self.grouped(self.input_grad, d_wide, up, ends), way_back)
+        d_x = self.permute_grad(ops.reshape(d_rows, d_sent.shape), places, self.top_k)
+        d_up = self.grouped(self.weight_grad, d_wide, rows, ends)
+        return d_x, d_gates, ops.zeros_like(ids), d_up, self.grouped(self.weight_grad, d_outputs, units, ends)
+
+
+class GroupedExperts(Layer):
+    """Choices with a gate of 0 go to the experts in turn. Padding would otherwise crowd a few of them.
+
+    Tokens of zeros are added in that way too, as CANN does not promise to take an empty group's gradient, or no rows.
+    """
+
+    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
+        super().__init__()
+        router, self.tokens = spec.router, ctx.global_micro_batch_size * ctx.seq_length // ctx.mesh.shards("sp_tokens")
+        # Without a gradient, it is enough that each rank gets a row. Decoding then reads few experts' weights.
+        stride = 1 if ctx.mode == "train" else router.experts // ctx.mesh.ep
+        fillers = math.ceil(spec.filler_tokens / stride)
+        in_turn = np.arange((self.tokens + fillers) * router.top_k, dtype=np.int32) * stride % router.experts
+        self.in_turn, self.filler_ids = map(Tensor, np.split(in_turn.reshape(-1, router.top_k), [self.tokens]))
+        self.filler_x, self.filler_gates = (
+            Tensor(np.zeros((fillers, width)), ctx.dtype) for width in (router.hidden.size, router.top_k)
+        )
+        self.products, self.cut = RoutedProducts(spec, ctx), ops.StridedSlice()
+        self.concat, self.cast, self.select, self.is_used = (
+            ctx.op(op) for op in (ops.Concat(0), ops.Cast(), ops.Select(), ops.Greater())
+        )
+
+    def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        ids = self.concat((self.select(self.is_used(gates, 0.0), ids, self.in_turn), self.filler_ids))
+        gates = self.concat((self.cast(gates, x.dtype), self.filler_gates))
+        y = self.products(self.concat((x, self.filler_x)), gates, ids, up, down)[0]
+        return self.cut(y, (0, 0), x.shape, (1, 1))
