@@ -18,13 +18,14 @@ from mindllm.families.family import DerivedFamily, Family, derive
 from mindllm.families.gpt2 import GPT2
 from mindllm.families.gpt_moe import GPT_MOE
 from mindllm.families.llama import LLAMA
+from mindllm.families.mistral import MISTRAL
 from mindllm.families.qwen2 import QWEN2
 from mindllm.families.qwen3 import QWEN3
 from mindllm.families.qwen3_moe import QWEN3_MOE
 from mindllm.spec.architecture import MAX_LAYERS, TRAINING_OPTIONS, Architecture
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
-_DENSE = (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, BLOOM)
+_DENSE = (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, MISTRAL, BLOOM)
 FAMILIES = {family.name: family for family in (*_DENSE, GPT_MOE, QWEN3_MOE, DEEPSEEK_V3)}
 _ROUTING_KEYS = {"router_score", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}
 _DROPLESS_KEYS = {"expert_ffn", "shared_experts", "dense_layers", *_ROUTING_KEYS}
