@@ -15,6 +15,7 @@ from mindllm.families.bloom import BLOOM
 from mindllm.families.cpm import CPM
 from mindllm.families.deepseek_v3 import DEEPSEEK_V3
 from mindllm.families.family import DerivedFamily, Family, derive
+from mindllm.families.glm4_moe import GLM4_MOE
 from mindllm.families.gpt2 import GPT2
 from mindllm.families.gpt_moe import GPT_MOE
 from mindllm.families.llama import LLAMA
@@ -26,7 +27,7 @@ from mindllm.spec.architecture import MAX_LAYERS, TRAINING_OPTIONS, Architecture
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
 _DENSE = (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, MISTRAL, BLOOM)
-FAMILIES = {family.name: family for family in (*_DENSE, GPT_MOE, QWEN3_MOE, DEEPSEEK_V3)}
+FAMILIES = {family.name: family for family in (*_DENSE, GPT_MOE, QWEN3_MOE, DEEPSEEK_V3, GLM4_MOE)}
 _ROUTING_KEYS = {"router_score", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}
 _DROPLESS_KEYS = {"expert_ffn", "shared_experts", "dense_layers", *_ROUTING_KEYS}
 _LATENT_KEYS = {"q_lora_rank", "kv_lora_rank", "rope_head_dim", "v_head_dim"}
