@@ -16,7 +16,7 @@ from mindllm.errors import UserError
 from mindllm.planning import check_chip, check_layout, report
 from mindllm.planning.checks import is_partitionable
 from mindllm.planning.chips import CHIPS_VARIABLE, find_chip
-from mindllm.planning.estimate import GIB, HEADROOM, pool_bytes
+from mindllm.planning.estimate import EVEN_LOADS, GIB, HEADROOM, pool_bytes
 from mindllm.planning.kernels import execution
 from mindllm.planning.memory_check import check_state, other_remedies, warn_if_tight
 from mindllm.planning.search import Planner, with_layout
@@ -161,6 +161,8 @@ def _why_none(job: Job, planner: Planner, cards: int) -> str:
 
 def _notes(planner: Planner, best: Config) -> list[str]:
     config, cards, notes = planner.config, best.parallel.cards, []
+    if planner.arch.is_dropless and best.parallel.ep > 1:
+        notes.append(EVEN_LOADS)
     if best.parallel.shard_accumulators:
         notes.append(f"With sharded accumulators, the best compiles its decoder {best.accumulation} times over.")
     if not planner.is_valid(next(planner.meshes(cards))):

@@ -23,6 +23,7 @@ from mindllm.spec.dropless import DroplessMoESpec
 
 Tensors = tuple[Tensor, ...]
 
+_SWAP = (0, 2, 1)
 _ONE_TENSOR, _BY_ROWS, _BY_INNER_AXIS = 3, 0, 2  # GroupedMatmul's split_item, and its group types
 
 
@@ -67,7 +68,7 @@ class AllToAllDispatcher(LocalDispatcher):
         leaving, arriving, experts = route
         rows = ops.reshape(self.send(ops.reshape(rows, (-1,)), leaving, arriving), (-1, self.hidden))
         rows, places = self.permute(rows, experts)
-        return rows, (leaving, arriving, places)
+        return ops.reshape(rows, (-1, self.hidden)), (leaving, arriving, places)  # or its width would be unknown too
 
     def combine(self, rows: Tensor, way_back: Tensors) -> Tensor:
         leaving, arriving, places = way_back
@@ -87,12 +88,14 @@ class RoutedProducts(Layer):
         self.permute, self.permute_grad = MoeTokenPermute(), MoeTokenPermuteGrad()
         self.unpermute, self.unpermute_grad = MoeTokenUnpermute(), MoeTokenUnpermuteGrad()
         self.swiglu, self.swiglu_grad, self.count = Swiglu(), SwigluGrad(), ops.UnsortedSegmentSum()
-        self.product = GroupedMatmul(_ONE_TENSOR, _BY_ROWS, transpose_b=True)
-        self.input_grad = GroupedMatmul(_ONE_TENSOR, _BY_ROWS)
-        self.weight_grad = GroupedMatmul(_ONE_TENSOR, _BY_INNER_AXIS, transpose_a=True)
+        self.by_rows, self.by_inner_axis = (GroupedMatmul(_ONE_TENSOR, kind) for kind in (_BY_ROWS, _BY_INNER_AXIS))
+        self.transposed = ops.Transpose()  # which the back end makes a view, as the kernel needs
 
-    def grouped(self, kernel: GroupedMatmul, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-        return kernel([a], [b], None, None, None, None, None, ends)[0]
+    def product(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        return self.by_rows([x], [weights], None, None, None, None, None, ends)[0]
+
+    def weight_grad(self, dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+        return self.by_inner_axis([self.transposed(dy, (1, 0))], [x], None, None, None, None, None, ends)[0]
 
     def plan(self, ids: Tensor) -> tuple[Tensor, Tensors]:
         counts = self.count(ops.ones(ids.shape, ms.float32), ids, self.experts)
@@ -104,9 +107,9 @@ class RoutedProducts(Layer):
     ) -> Tensors:
         sent, places = self.permute(x, ids)
         rows, way_back = self.dispatcher.dispatch(sent, route)
-        wide = self.grouped(self.product, rows, up, ends)
+        wide = self.product(rows, self.transposed(up, _SWAP), ends)
         units = self.swiglu(wide, -1)
-        outputs = self.dispatcher.combine(self.grouped(self.product, units, down, ends), way_back)
+        outputs = self.dispatcher.combine(self.product(units, self.transposed(down, _SWAP), ends), way_back)
         return ops.reshape(outputs, sent.shape), places, rows, wide, units
 
     def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> tuple:
@@ -124,11 +127,11 @@ class RoutedProducts(Layer):
         outputs, places, rows, wide, units = saved
         d_sent, d_gates = self.unpermute_grad(outputs, dout[0], places, gates)
         d_outputs, way_back = self.dispatcher.dispatch(d_sent, route)
-        d_wide = self.swiglu_grad(self.grouped(self.input_grad, d_outputs, down, ends), wide, -1)
-        d_rows = self.dispatcher.combine(self.grouped(self.input_grad, d_wide, up, ends), way_back)
+        d_wide = self.swiglu_grad(self.product(d_outputs, down, ends), wide, -1)
+        d_rows = self.dispatcher.combine(self.product(d_wide, up, ends), way_back)
         d_x = self.permute_grad(ops.reshape(d_rows, d_sent.shape), places, self.top_k)
-        d_up = self.grouped(self.weight_grad, d_wide, rows, ends)
-        return d_x, d_gates, ops.zeros_like(ids), d_up, self.grouped(self.weight_grad, d_outputs, units, ends)
+        d_up = self.weight_grad(d_wide, rows, ends)
+        return d_x, d_gates, ops.zeros_like(ids), d_up, self.weight_grad(d_outputs, units, ends)
 
 
 class GroupedExperts(Layer):

@@ -55,13 +55,17 @@ def ep_ranks(parallel: ParallelConfig, arch: Architecture) -> int:
 
 
 def _experts(config: Config, arch: Architecture) -> Iterator[Issue]:
-    ep, ranks = config.parallel.ep, ep_ranks(config.parallel, arch)
+    ep, ranks, chip = config.parallel.ep, ep_ranks(config.parallel, arch), chip_named(config.chip)
+    if arch.is_dropless and chip and chip.first_generation and config.device != "cpu":
+        yield "chip", f"the {chip.name} has no grouped product, which dropless experts need; choose a 910B or a 910C"
     if ep > 1 and not arch.experts:
         yield "parallel.ep", f"{arch.family} has no experts to split; remove this key"
     elif ranks % ep or arch.experts % ep:
         over = "dp x mp" if arch.is_dropless else "parallel.dp"
         choices = _listed(divisors(math.gcd(ranks, arch.experts)))
         yield "parallel.ep", f"{ep} must divide both {over} ({ranks}) and the {arch.experts} experts; choose {choices}"
+    elif arch.is_dropless and ep % (mp := config.parallel.mp) and mp % ep and not config.parallel.sequence:
+        yield "parallel.ep", f"neither of ep {ep} and mp {mp} divides the other, which needs parallel.sequence: true"
 
 
 def _model(config: Config, arch: Architecture) -> Iterator[Issue]:

@@ -19,6 +19,7 @@ from mindllm.spec.placement import Shard, place, placed_params, tied_params
 
 GIB = 2**30
 HEADROOM = 0.1  # of the pool, for fragmentation and kernels' workspaces
+EVEN_LOADS = "Experts are taken to be evenly loaded. A rank that gets more tokens needs more memory and time."
 
 
 class OptimizerMode(NamedTuple):

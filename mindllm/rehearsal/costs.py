@@ -14,7 +14,7 @@ from mindllm.config.schema import Config
 from mindllm.data import synthetic_batch
 from mindllm.errors import RunError, UserError, counted
 from mindllm.planning.chips import find_chip
-from mindllm.planning.estimate import GIB, HEADROOM, Memory, pool_bytes
+from mindllm.planning.estimate import EVEN_LOADS, GIB, HEADROOM, Memory, pool_bytes
 from mindllm.planning.kernels import execution
 from mindllm.planning.timing import Busy, timer
 from mindllm.rehearsal.compiler import CompiledRank, compile_ranks, compiler_environment
@@ -119,6 +119,8 @@ def compile_report(config: Config, arch: Architecture, out: Path, *, back_end: b
     with console.phase("Counting"):
         ranks = [rank_cost(config, stage, rank) for stage, rank in enumerate(compiled)]
     notes = [*execution(config, arch, chip).kernels.notices, *host.rehearsal_notes()]
+    if arch.is_dropless and parallel.ep > 1:
+        notes.append(EVEN_LOADS)
     if back_end:
         ranks, note = _with_back_end(config, arch, ranks, compiled)
         notes.append(note)
@@ -152,8 +154,9 @@ def rank_cost(config: Config, stage: int, compiled: CompiledRank) -> RankCost:
 
 def _seconds(config: Config, counts: GraphCounts) -> Busy:
     sent: Counter[str] = Counter()
+    over = "folded_ep" if any(operator == "AlltoAllV" for operator, _ in counts.sent_bytes) else "ep"
     for (operator, group), size in (+counts.sent_bytes).items():  # a group over several axes is as slow as its first
-        sent["ep" if operator == "AlltoAll" and config.parallel.ep > 1 else group.split()[0]] += size
+        sent[over if operator.startswith("AlltoAll") and config.parallel.ep > 1 else group.split()[0]] += size
     work = OpCounts(counts.matmul_flops, counts.attention_flops, counts.traffic_bytes, **sent)
     return timer(config, find_chip(config.chip))(work)
 

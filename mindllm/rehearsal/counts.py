@@ -1,5 +1,6 @@
 """What a compiled graph costs before any back-end fusion: it is unrolled, and its operators and tensors are counted."""
 
+import copy
 import math
 import sys
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ from mindllm.rehearsal.graph import Function, Graph, Node, TensorType
 from mindllm.rehearsal.interpreter import COMMUNICATION
 from mindllm.rehearsal.operators import VIEWS
 from mindllm.spec.params import ACCUMULATOR, FIRST_MOMENT, MASTER, SECOND_MOMENT
+from mindllm.virtual.grouped import BY_INNER_AXIS
 
 # Operators that write into their first operands, and how many.
 _IN_PLACE = {"Assign": 1, "AssignAdd": 1, "AdamW": 3}
@@ -64,9 +66,32 @@ class _Value:
 def unroll(graph: Graph, micro_batches: int) -> list[Call]:
     """The calls of a step that does not overflow, in the graph's own order."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 4 * micro_batches))  # a graph loops by recursion
+    graph = _evenly_loaded(graph)
     tracer = _Tracer(graph, micro_batches)
     tracer.call(graph.main, [_allocate(graph.types[name]) for name in graph.main.inputs], frozenset())
     return tracer.calls
+
+
+def _evenly_loaded(graph: Graph) -> Graph:
+    """With each length that depends on the routing as it is when every rank receives as many rows as it sends."""
+    exchange = next((node for node in graph.nodes() if node.operator == "AlltoAllV"), None)
+    if exchange is None:
+        return graph
+    numbers = max(graph.types[node.inputs[0]].shape[0] for node in graph.nodes() if node.operator == "AlltoAllV")
+    width = exchange.attributes["block_size"]
+    rows = numbers // width
+
+    def known(kind: Any) -> Any:
+        if not isinstance(kind, TensorType):
+            return kind and tuple(map(known, kind))
+        if kind.shape == (-1,) and kind.dtype.kind != "i":
+            return kind._replace(shape=(numbers,))
+        shape = (rows, width) if kind.shape == (-1, -1) else kind.shape
+        return kind._replace(shape=tuple(rows if length < 0 else length for length in shape))
+
+    even = copy.copy(graph)
+    even.types = {name: known(kind) for name, kind in graph.types.items()}
+    return even
 
 
 def _allocate(kind: Any, after: frozenset[int] = frozenset(), parameter: str | None = None) -> _Value:
@@ -80,6 +105,8 @@ class _Tracer:
         self._graph, self._micro_batches = graph, micro_batches
         self._visits: Counter[str] = Counter()
         self.calls: list[Call] = []
+        lists = {name for node in graph.nodes() if node.operator == "GroupedMatmul" for name in node.inputs[:2]}
+        self._grouped_operands = {name for node in graph.nodes() if node.name in lists for name in node.inputs}
         self._outer = {
             name: _Value([value]) if isinstance(value, Function) else _allocate(graph.types[name], parameter="constant")
             for name, value in graph.constants.items()
@@ -114,7 +141,8 @@ class _Tracer:
                 return _Value(item.content, item.after | first.after)
         kinds = [self._graph.types.get(name) or self._graph.constants.get(name) for name in node.inputs]
         kind = self._graph.types[node.name]
-        if node.operator in VIEWS and (node.operator != "Cast" or kind == kinds[0]):
+        is_strided = node.operator == "Transpose" and node.name in self._grouped_operands  # that kernel takes a view
+        if is_strided or (node.operator in VIEWS and (node.operator != "Cast" or kind == kinds[0])):
             return _Value(first.content, first.after.union(*(operand.waits_for() for operand in operands[1:])))
 
         done = frozenset([len(self.calls)])
@@ -144,9 +172,13 @@ def count(calls: list[Call], parallel: ParallelConfig) -> GraphCounts:
         if node.operator in ("MatMul", "BatchMatMul"):
             inner = operands[0].shape[-2 if operands[2] else -1]
             counts.matmul_flops += 2 * inner * math.prod(call.type.shape)
+        elif node.operator == "GroupedMatmul":
+            counts.matmul_flops += 2 * math.prod(operands[0][0].shape) * call.type[0].shape[-1]
         elif node.operator.startswith("FlashAttentionScore"):
-            products = 5 if node.operator.endswith("Grad") else 2  # the backward pass computes the scores again
-            counts.attention_flops += 2 * products * math.prod(operands[0].shape) * operands[1].shape[1]
+            q, k, v = (operand.shape for operand in operands[:3])
+            # The backward pass computes the scores again.
+            widths = 3 * k[3] + 2 * v[3] if node.operator.endswith("Grad") else k[3] + v[3]
+            counts.attention_flops += 2 * math.prod(q[:3]) * k[1] * widths
         elif node.operator in COMMUNICATION:
             if node.operator != "Receive":
                 counts.sent_bytes[node.operator, _group_name(node, parallel)] += _sent(node, operands[0], call.type)
@@ -214,6 +246,8 @@ class _Schedule:
     def _is_eager(self, index: int) -> bool:
         call = self._calls[index]
         if call.node.operator == "MatMul" and call.operand_types[2]:  # only a weight's gradient transposes its first
+            return True
+        if call.node.operator == "GroupedMatmul" and call.operand_types[9] == BY_INNER_AXIS:
             return True
         if call.node.operator == "Cast" and [self._calls[i].node.operator for i in self._followers[index]] == _SCATTER:
             return True

@@ -16,8 +16,11 @@ _DTYPES: dict[int, Any] = {
 
 
 class TensorType(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # with -1 for a length that depends on the routing
     dtype: np.dtype
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(own in (-1, it) for own, it in zip(self.shape, shape, strict=True))
 
     @property
     def bytes(self) -> int:

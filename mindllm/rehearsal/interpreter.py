@@ -11,7 +11,7 @@ from mindllm.errors import RunError
 from mindllm.rehearsal.graph import Function, Graph, Node, TensorType
 from mindllm.rehearsal.operators import ATTRIBUTES, OPERATORS, VIEWS
 
-COMMUNICATION = ("AllGather", "AllReduce", "AlltoAll", "ReduceScatter", "Send", "Receive")
+COMMUNICATION = ("AllGather", "AllReduce", "AlltoAll", "AlltoAllV", "ReduceScatter", "Send", "Receive")
 
 _CONTROL = ("call", "Partial", "Switch", "GetNext", "NPUGetFloatStatusV2")
 _LARGEST = 65504.0  # where fp16 saturates
@@ -28,6 +28,7 @@ class Request:
     node: Node
     operand: np.ndarray
     type: TensorType  # of the result
+    parts: Sequence[np.ndarray] = ()  # of an AlltoAllV: the blocks that go to each peer, and that come from each
 
 
 Replay = Generator[Request, Any, Any]
@@ -79,7 +80,9 @@ class Interpreter:
                 callee, *bound = _closure(operands[0])
                 result = yield from self._call(graph, outer, callee, [*bound, *operands[1:]], queued)
             elif node.operator in COMMUNICATION:
-                result = yield Request(node, operands[0], expected)
+                result = yield Request(
+                    node, operands[0], expected, operands[1:3] if node.operator == "AlltoAllV" else ()
+                )
             else:
                 result = queued if node.operator == "GetNext" else self._compute(node, operands)
             values[node.name] = self._conform(node, result, expected)
@@ -107,7 +110,7 @@ class Interpreter:
         if not isinstance(expected, TensorType):
             return tuple(self._conform(node, *pair) for pair in zip(result, expected, strict=True))
         array = np.asarray(result, _widened(expected.dtype))
-        if array.shape != expected.shape:
+        if not expected.admits(array.shape):
             raise ReplayError(
                 f"rank {self.rank}: {node.operator} in {place(node)} gives {array.shape}, not {expected.shape}"
             )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindllm.rehearsal.graph import Graph, Node, TensorType
-from mindllm.virtual import fused, kernels, limits
+from mindllm.virtual import fused, grouped, kernels, limits
 from mindllm.virtual.kernels import Array, Axes, axes_of
 
 # An operator that returns its operand, or a part of it, moves no memory. `Load` does not copy on a card either, so a
@@ -41,13 +41,15 @@ def _reduce_sum(x: Array, axes: Axes, keep: bool, skip_if_no_axes: bool) -> Arra
 
 
 def _flash_attention(q: Array, k: Array, v: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, *_, scale, _before, after, _precise, _layout, sparse_mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, after, sparse_mode).forward(q, k, v)
+    _drop, _padding, mask, *_, scale, before, after, _precise, _layout, sparse_mode = rest
+    return fused.FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode).forward(q, k, v)
 
 
 def _flash_attention_grad(q: Array, k: Array, v: Array, dy: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, largest, total, _softmax, mixed, *_, scale, _before, after, _precise, _layout, mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, after, mode).backward(q, k, v, dy, largest, total, mixed)
+    _drop, _padding, mask, largest, total, _softmax, mixed, *_, scale, before, after, _precise, _layout, mode = rest
+    return fused.FlashAttentionKernel(shift, mask, scale, before, after, mode).backward(
+        q, k, v, dy, largest, total, mixed
+    )
 
 
 def _assign(target: Array, value: Array, *_: None) -> Array:
@@ -68,6 +70,7 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "BatchMatMul": _matmul,
     "BroadcastTo": np.broadcast_to,
     "Concat": np.concatenate,
+    "Cos": np.cos,
     "CumSum": kernels.cumulative_sum,
     "Div": np.divide,
     "Divs": np.divide,
@@ -78,9 +81,12 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "FlashAttentionScoreGrad": _flash_attention_grad,
     "Gather": kernels.gather,
     "GatherD": kernels.gather_elements,
+    "GatherDGradV2": lambda x, axis, ids, dy: kernels.scatter_add(np.zeros_like(x), axis, ids, dy),
     "GeLU": kernels.gelu,
     "GeLUGrad": lambda dy, x, _: kernels.gelu_grad(dy, x),
     "Greater": np.greater,
+    "GroupedMatmul": lambda xs, weights, *rest: grouped.matmul(xs, weights, rest[5], rest[7]),
+    "InnerMoeTokenUnpermute": grouped.unpermute,
     "LayerNormGradV3": lambda dy, x, inverse, mean, gain, *_: kernels.layer_norm_grad(dy, x, mean, inverse, gain),
     "LayerNormV3": lambda x, gain, bias, _norm_axis, _gain_axis, eps: kernels.layer_norm(x, gain, bias, eps),
     "Less": np.less,
@@ -92,6 +98,10 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "MatMul": _matmul,
     "Maximum": np.maximum,
     "Minimum": np.minimum,
+    "MoeTokenPermute": grouped.permute,
+    "MoeTokenPermuteGrad": grouped.permute_grad,
+    "MoeTokenUnpermuteGrad": grouped.unpermute_grad,
+    "MoveTo": lambda x, *_: x,
     "Mul": np.multiply,
     "Muls": np.multiply,
     "Neg": np.negative,
@@ -103,6 +113,7 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "ReduceMean": lambda x, axes, keep: x.mean(axes_of(axes), keepdims=keep),
     "ReduceSum": _reduce_sum,
     "ReLU": lambda x: np.maximum(x, 0),
+    "RepeatInterleaveTensor": lambda x, repeats, *_: x.repeat(repeats),
     "RmsNorm": fused.rms_norm,
     "RmsNormGrad": fused.rms_norm_grad,
     "RotaryPositionEmbedding": lambda x, cos, sin, _: fused.rope(x, cos, sin),
@@ -111,8 +122,12 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "RsqrtGrad": kernels.rsqrt_grad,
     "ScatterAddExt": kernels.scatter_add,
     "ScatterNdUpdate": lambda target, places, rows, *_: kernels.scatter_update(target, places, rows),
+    "Select": np.where,
+    "Sigmoid": kernels.sigmoid,
+    "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
     "SiLU": kernels.silu,
     "SiLUGrad": kernels.silu_grad,
+    "Sin": np.sin,
     "Softmax": kernels.softmax,
     "SoftmaxBackward": kernels.softmax_grad,
     "Split": lambda x, axis, count: tuple(np.split(x, count, axis)),
@@ -151,7 +166,9 @@ _LIMITS: dict[str, Callable[..., limits.Needs]] = {
     "AdamW": limits.adamw,
     "BatchMatMul": _matmul_limits,
     "FlashAttentionScore": _flash_attention_limits,
+    "GroupedMatmul": lambda first, xs, weights, *rest: limits.grouped_matmul(first, xs, weights, rest[5], rest[7]),
     "MatMul": _matmul_limits,
+    "MoeTokenPermute": limits.token_permutation,
     "RmsNorm": limits.rms_norm,
     "RotaryPositionEmbedding": limits.rope,
     "RotaryPositionEmbeddingGrad": limits.rope_grad,

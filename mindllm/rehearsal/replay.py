@@ -129,7 +129,11 @@ class _Network:
             return False
         if len({(r.node.operator, r.node.attributes.get("op"), r.type) for r in requests.values()}) > 1:
             raise _mismatch(requests)
-        for peer, answer in zip(group, _collective(request, [r.operand for r in requests.values()]), strict=True):
+        try:
+            answers = _collective(list(requests.values()))
+        except ValueError as error:
+            raise ReplayError(f"{_describe(rank, request)}, and {error}") from error
+        for peer, answer in zip(group, answers, strict=True):
             self._resume(peer, answer.copy())
         return True
 
@@ -156,13 +160,16 @@ def _peer(request: Request) -> int:
     return int(attributes["group_rank_ids"][attributes["dest_rank" if request.node.operator == "Send" else "src_rank"]])
 
 
-def _collective(request: Request, operands: list[np.ndarray]) -> list[np.ndarray]:
-    attributes = request.node.attributes
-    match request.node.operator:
+def _collective(requests: list[Request]) -> list[np.ndarray]:
+    attributes, operands = requests[0].node.attributes, [request.operand for request in requests]
+    match requests[0].node.operator:
         case "AllGather":
             return collectives.all_gather(operands)
         case "AlltoAll":
             return collectives.all_to_all(operands, attributes["split_dim"], attributes["concat_dim"])
+        case "AlltoAllV":
+            parts = np.array([request.parts for request in requests]) * attributes["block_size"]
+            return collectives.all_to_all_v(operands, *parts.swapaxes(0, 1).tolist())
         case "ReduceScatter":
             return collectives.reduce_scatter(operands, attributes["op"])
     return collectives.all_reduce(operands, attributes["op"])

@@ -31,10 +31,12 @@ class PartitionedGradients(nn.Cell):
     ) -> None:
         """It takes the trained `weights` of every stage, and then removes those that are not among the `shards`."""
         super().__init__(auto_prefix=False)
-        self.network, self.weights, self.is_sharded = network, weights, is_sharded
+        self.network, self.weights = network, weights
         self.network.set_grad()
         self.accumulators = _accumulators(weights if has_accumulators else ParameterTuple([]))
         names = [weight.name for weight in weights]
+        alone = {shard.param.name for shard in shards if shard.replicas == shard.param.optimizer_shards == 1}
+        self.gives_sums = tuple(is_sharded and name not in alone for name in names)
         self.own = tuple(names.index(shard.param.name) for shard in shards)
         self.tied = tuple(index for index, shard in enumerate(shards) if len(shard.embedding_group) > 1)
         if self.tied:
@@ -42,10 +44,10 @@ class PartitionedGradients(nn.Cell):
         self.copy, self.assign, self.zeros_like = Muls(), ops.Assign(), ZerosLike()
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
 
-    def drain(self, accumulator: Parameter, gradient: Tensor) -> Tensor:
-        # Without a sharded optimizer, `gradient` only says when the accumulator is ready. With sharded accumulators
-        # it is the accumulator itself, so the sum is copied before the accumulator is cleared.
-        summed = self.copy(gradient if self.is_sharded else ops.depend(accumulator, gradient), 1.0)
+    def drain(self, accumulator: Parameter, gradient: Tensor, is_sum: bool) -> Tensor:
+        # Only a sharded optimizer's reduction makes `gradient` the sum. Else it says when the accumulator is ready.
+        # With sharded accumulators it is the accumulator itself, so the sum is copied before that is cleared.
+        summed = self.copy(gradient if is_sum else ops.depend(accumulator, gradient), 1.0)
         accumulator = ops.depend(accumulator, summed)
         return ops.depend(summed, self.assign(accumulator, self.zeros_like(accumulator, None)))
 
@@ -54,7 +56,7 @@ class PartitionedGradients(nn.Cell):
         gradients = self.grad(self.network, self.weights)(*inputs, ops.ones_like(loss) * scale)
         if not self.accumulators:
             return loss, self.each(_to_fp32, gradients)
-        gradients = self.each(self.drain, self.accumulators, gradients)
+        gradients = self.each(self.drain, self.accumulators, gradients, self.gives_sums)
         own = self.each(ops.partial(TupleGetItem, gradients), self.own)
         for index in self.tied:
             # Each waits for all gradients: any sooner, and the last stage could block before its last send.

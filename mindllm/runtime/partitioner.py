@@ -4,6 +4,7 @@ It takes a "strategy" for each operator: the number of shards on each axis of ea
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import mindspore as ms
@@ -124,14 +125,11 @@ class _LocalMap(nn.Cell):
     def __init__(self, cell: nn.Cell, operands: Operands, mesh: Mesh) -> None:
         super().__init__(auto_prefix=False)
         self.cell = cell
-        self.morph = ops.Morph(self.on_shards, _like_first, _like_first).add_prim_attr("self_define_shard", True)
+        self.morph = ops.Morph(cell.construct, _like_first, _like_first).add_prim_attr("self_define_shard", True)
         for effect in ("side_effect_mem", "side_effect_io"):  # with these, a pipeline's evaluation does not compile
             self.morph.add_prim_attr(effect, False)
-        layouts = tuple(_stage_layout(axes, mesh) for axes in operands)
+        layouts = _on_one_grid(operands, mesh)
         self.morph.shard(layouts, layouts[:1])
-
-    def on_shards(self, *operands: Tensor) -> Tensor:
-        return self.cell(*operands)
 
     def construct(self, *operands: Tensor) -> Tensor:
         return self.morph(*operands)
@@ -141,10 +139,19 @@ def _like_first(*operands: Any) -> Any:
     return operands[0]
 
 
-def _stage_layout(axes: tuple[str, ...], mesh: Mesh) -> Layout:
-    names = mesh.stage_axes(axes)
-    layout = Layout(tuple(getattr(mesh, name) for name in names), names)
-    return layout(*(over if len(over := mesh.mesh_axes(axis)) > 1 else (*over, "None")[0] for axis in axes))
+def _on_one_grid(operands: Operands, mesh: Mesh) -> tuple[Layout, ...]:
+    """An operator's layouts must share a grid, so the stage is cut at every stride where some axis starts or ends."""
+    first = {axis: mesh.stride(split[-1]) for axes in operands for axis in axes if (split := mesh.mesh_axes(axis))}
+    spans = {axis: range(stride, stride * mesh.shards(axis)) for axis, stride in first.items()}
+    cuts = sorted({1, mesh.stage_size, *(end for span in spans.values() if span for end in (span.start, span.stop))})
+    sizes = {stride: end // stride for stride, end in reversed(list(pairwise(cuts)))} or {1: 1}
+    grid = Layout(tuple(sizes.values()), tuple(f"stride_{stride}" for stride in sizes))
+
+    def over(axis: str) -> tuple[str, ...] | str:
+        names = tuple(f"stride_{stride}" for stride in sizes if stride in spans.get(axis, ()))
+        return names if len(names) > 1 else (*names, "None")[0]
+
+    return tuple(grid(*map(over, axes)) for axes in operands)
 
 
 class _Copy(nn.Cell):

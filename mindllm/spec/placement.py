@@ -40,7 +40,7 @@ def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] =
     replicas, *others = (getattr(mesh, name) for name in mesh.stage_axes(param.axes))
     is_split = math.prod(others) == math.prod(map(mesh.shards, param.axes))
     divides = rows // mesh.shards(param.axes[0]) % replicas == 0
-    cuts = replicas if mesh.shard_optimizer and trained and param.decays and is_split and divides else 1
+    cuts = replicas if mesh.shard_optimizer and mesh.dp > 1 and trained and param.decays and is_split and divides else 1
     trained &= not param.is_buffer
     return PlacedParam(param.name, (rows, *param.shape[1:]), param.axes, param.stored_as, trained, stages, cuts)
 

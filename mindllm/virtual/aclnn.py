@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mindllm.virtual import fused, kernels, limits, other_operators
+from mindllm.virtual import fused, grouped, kernels, limits, other_operators
 from mindllm.virtual.card import Card, CardError, Launch, tensors
 from mindllm.virtual.kernels import Array, axes_of
 
@@ -62,15 +62,13 @@ def _addmm(first_generation: bool, x: Array, a: Array, b: Array, beta: float, al
 
 
 def _flash_attention(q: Array, k: Array, v: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, _prefix, scale, _keep, _before, after, *_, sparse_mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, after, sparse_mode).forward(q, k, v)
+    _drop, _padding, mask, _prefix, scale, _keep, before, after, *_, sparse_mode = rest
+    return fused.FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode).forward(q, k, v)
 
 
 def _flash_attention_grad(q: Array, k: Array, v: Array, dy: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, largest, total, _softmax, mixed, _prefix, scale, _keep, _before, after, *_, sparse_mode = (
-        rest
-    )
-    return fused.FlashAttentionKernel(shift, mask, scale, after, sparse_mode).backward(
+    _drop, _padding, mask, largest, total, _softmax, mixed, _prefix, scale, _keep, before, after, *_, sparse_mode = rest
+    return fused.FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode).backward(
         q, k, v, dy, largest, total, mixed
     )
 
@@ -79,6 +77,13 @@ def _flash_limits(first_generation: bool, q: Array, k: Array, v: Array, shift: A
     drop, padding, mask, prefix, _scale, keep, _before, _after, heads, layout, _precise, sparse_mode = rest
     is_plain = layout == "BSND" and keep == 1 and drop is padding is None and not prefix
     return limits.flash_attention(first_generation, q, k, v, shift, mask, heads, sparse_mode, is_plain)
+
+
+def _grouped_matmul_limits(first_generation: bool, xs: list[Array], weights: list[Array], *rest: Any) -> limits.Needs:
+    ends, _split_item, group_type = rest[5:]
+    is_laid_out = (xs[0].T if group_type == grouped.BY_INNER_AXIS else xs[0]).flags.c_contiguous
+    needs = limits.grouped_matmul(first_generation, xs, weights, ends, group_type)
+    return needs | {"an x that is a transposed view just if it is grouped along the inner axis": is_laid_out}
 
 
 def _add_rms_norm(a: Array, b: Array, gain: Array, eps: float) -> tuple[Array, ...]:
@@ -148,6 +153,11 @@ OPERATORS = {
     "FlashAttentionScoreGrad": Operator(f"{'in ' * 13} {_FLASH_SETTINGS} {'out ' * 4}", _flash_attention_grad),
     "Gather": Operator("in int in out", kernels.gather_elements, lambda _, x, axis, ids: limits.of_indices(ids)),
     "GeluBackward": Operator("in in out", kernels.gelu_grad, _floats),
+    "GroupedMatmulV3": Operator(
+        f"{'in ' * 8} int int out",
+        lambda xs, weights, *rest: grouped.matmul(xs, weights, rest[5], rest[7]),
+        _grouped_matmul_limits,
+    ),
     "InplaceCopy": Operator("inout in", lambda x, source: np.broadcast_to(source, x.shape)),
     "InplaceFillScalar": Operator("inout in", lambda x, value: np.full(x.shape, value)),
     "InplaceOne": Operator("inout", np.ones_like),
@@ -155,9 +165,14 @@ OPERATORS = {
     "MaxDim": Operator(
         "in int bool out out", lambda x, axis, keep: (x.max(axis, keepdims=keep), x.argmax(axis, keepdims=keep))
     ),
+    "MoeTokenPermute": Operator("in in int bool out out", grouped.permute, limits.token_permutation),
+    "MoeTokenPermuteGrad": Operator("in in int bool out", grouped.permute_grad, limits.token_permutation),
+    "MoeTokenUnpermute": Operator("in in in bool in out", grouped.unpermute, limits.token_permutation),
+    "MoeTokenUnpermuteGrad": Operator("in in in in bool in out out", grouped.unpermute_grad, limits.token_permutation),
     "Permute": Operator("in in out", np.transpose),
     "ReduceSum": Operator("in in bool enum out", lambda x, axes, keep, _: x.sum(axes_of(axes), keepdims=keep)),
     "Repeat": Operator("in in out", np.tile),
+    "RepeatInterleave": Operator("in in int out", lambda x, repeats, _: x.repeat(repeats)),
     "RmsNorm": Operator("in in double out out", fused.rms_norm, limits.rms_norm),
     "RmsNormGrad": Operator("in in in in out out", fused.rms_norm_grad),
     "RotaryPositionEmbedding": Operator(

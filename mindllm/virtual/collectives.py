@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from mindllm.virtual.kernels import Array
+from mindllm.virtual.kernels import Array, split_with_sizes
 
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -27,3 +27,15 @@ def all_gather(sent: Sequence[Array]) -> list[Array]:
 def all_to_all(sent: Sequence[Array], split_axis: int = 0, joined_axis: int = 0) -> list[Array]:
     parts = [np.split(operand, len(sent), split_axis) for operand in sent]
     return [np.concatenate(received, joined_axis) for received in zip(*parts, strict=True)]
+
+
+def all_to_all_v(
+    sent: Sequence[Array], leaving: Sequence[Sequence[int]], arriving: Sequence[Sequence[int]]
+) -> list[Array]:
+    """Each member gives the lengths of the parts that it sends, and of those that it expects."""
+    if not np.array_equal(np.transpose(leaving), arriving) or [len(x) for x in sent] != np.sum(leaving, 1).tolist():
+        raise ValueError(
+            f"the ranks send parts of {np.array(leaving).tolist()} and expect {np.array(arriving).tolist()}"
+        )
+    parts = [split_with_sizes(operand, sizes, 0) for operand, sizes in zip(sent, leaving, strict=True)]
+    return [np.concatenate(received) for received in zip(*parts, strict=True)]

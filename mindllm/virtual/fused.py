@@ -7,7 +7,7 @@ import numpy as np
 from mindllm.spec.execution import ALIBI_ROWS
 from mindllm.virtual.kernels import Array, rsqrt, silu, silu_grad, sum_of_rows
 
-GIVEN_MASK, CAUSAL = 0, 2  # flash attention's sparse modes
+GIVEN_MASK, CAUSAL, BAND = 0, 2, 4  # flash attention's sparse modes
 _REPEATS = 8  # The kernel writes each of the softmax's statistics this many times.
 
 
@@ -18,6 +18,7 @@ class FlashAttentionKernel:
     shift: Array | None
     mask: Array
     scale: float
+    pre_tokens: int
     next_tokens: int
     sparse_mode: int
 
@@ -49,15 +50,15 @@ class FlashAttentionKernel:
         return np.where(self._discarded(length), -np.inf, scores)
 
     def _discarded(self, length: int) -> Array:
-        if self.sparse_mode == CAUSAL:
-            if not np.array_equal(self.mask, np.triu(np.ones_like(self.mask), 1)):
-                raise ValueError(
-                    "the compressed causal mask must be 1 above the diagonal and 0 elsewhere (1 = discard)"
-                )
-            return np.triu(np.ones((length, length), bool), 1)
-        if not self.mask[..., np.triu(np.ones((length, length), bool), min(self.next_tokens, length) + 1)].all():
-            raise ValueError("the mask keeps scores that next_tokens lets the kernel skip; its 1 must mean discard")
-        return self.mask != 0
+        query, key = np.indices((length, length))
+        skipped = (key - query > self.next_tokens) | (query - key > self.pre_tokens)
+        if self.sparse_mode == GIVEN_MASK:
+            if not self.mask[..., skipped].all():
+                raise ValueError("the mask keeps scores that the kernel may skip; its 1 must mean discard")
+            return self.mask != 0
+        if not np.array_equal(self.mask, np.triu(np.ones_like(self.mask), 1)):
+            raise ValueError("the compressed causal mask must be 1 above the diagonal and 0 elsewhere (1 = discard)")
+        return skipped if self.sparse_mode == BAND else key > query
 
 
 def _by_head(x: Array, heads: int) -> Array:

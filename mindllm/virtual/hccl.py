@@ -28,6 +28,7 @@ class Collective:
     detail: int  # the reduction, the root or the peer
     sent: Array | None
     received: Array | None
+    parts: list[list[int]] | None  # the lengths of those sent and of those received, if they may differ
     done: threading.Event = field(default_factory=threading.Event)
     error: str | None = None
 
@@ -44,6 +45,13 @@ class Collective:
         buffer = self.received if self.sent is None else self.sent
         return "" if buffer is None else f" of {describe(buffer)}"
 
+    @property
+    def kind(self) -> object:
+        """What all members' calls must have in common."""
+        if self.parts and self.sent is not None:
+            return self.name, self.sent.dtype
+        return self.buffer if self.is_point_to_point else (self.name, self.detail, self.buffer)
+
 
 class Hccl:
     def __init__(self) -> None:
@@ -57,9 +65,15 @@ class Hccl:
         if joins and int(request["connect_timeout"]) not in _CONNECT_SECONDS:
             raise CardError(f"needs HCCL_CONNECT_TIMEOUT between 120 and 7200, not {request['connect_timeout']}")
         size = _ranks_in_table(request) if "table" in request else request["size"]
-        buffers = card.decode([request.get("sent"), request.get("received")])
+        operands = card.decode([request.get(key) for key in ("sent", "received", "parts")])
         call = Collective(
-            card, request["call"], request["group"], size, request["rank"], request.get("detail", 0), *buffers
+            card,
+            request["call"],
+            request["group"],
+            size,
+            request["rank"],
+            request.get("detail", 0),
+            *operands,
         )
         key = call.group, request["turn"]
         with self._lock:
@@ -125,7 +139,7 @@ class Hccl:
 
 
 def _complete(calls: list[Collective]) -> None:
-    kinds = {call.buffer if call.is_point_to_point else (call.name, call.detail, call.buffer) for call in calls}
+    kinds = {call.kind for call in calls}
     error = None
     try:
         if len(kinds) > 1:
@@ -155,6 +169,8 @@ def _results(calls: list[Collective]) -> list[Any]:
             return collectives.all_gather(sent)
         case "HcclAlltoAll":
             return collectives.all_to_all(sent)
+        case "HcclAlltoAllV":
+            return collectives.all_to_all_v(sent, *zip(*(call.parts or () for call in calls), strict=True))
         case "HcclBroadcast":
             return [sent[detail]] * len(calls)
     return [sent[0] if sent else None] * len(calls)  # a send and its receive, or a call that moves nothing

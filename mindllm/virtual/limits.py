@@ -3,13 +3,14 @@
 Each function gives every need, in words, with whether it is met. The virtual card and the replay both call them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from mindllm.spec.execution import ALIBI_ROWS
-from mindllm.virtual.fused import CAUSAL, GIVEN_MASK
+from mindllm.virtual.fused import BAND, CAUSAL, GIVEN_MASK
+from mindllm.virtual.grouped import BY_INNER_AXIS, BY_ROWS
 
 Needs = dict[str, bool]
 
@@ -79,11 +80,11 @@ def flash_attention(
     is_plain: bool,
 ) -> Needs:
     """`is_plain` is whether the layout is BSND, with no dropout, padding mask, prefix or lengths."""
-    modelled = "only what mindllm models: BSND, sparse mode 0 or 2, no dropout, prefix or lengths"
-    if not (is_plain and sparse_mode in (GIVEN_MASK, CAUSAL)):
+    modelled = "only what mindllm models: BSND, sparse mode 0, 2 or 4, no dropout, prefix or lengths"
+    if not (is_plain and sparse_mode in (GIVEN_MASK, CAUSAL, BAND)):
         return {modelled: False}
     rows, length, _, size = q.shape
-    masks = [(2048, 2048)] if sparse_mode == CAUSAL else [(rows, 1, length, length), (length, length)]
+    masks = [(2048, 2048)] if sparse_mode != GIVEN_MASK else [(rows, 1, length, length), (length, length)]
     shift_rows = {length, ALIBI_ROWS} if sparse_mode == CAUSAL and length > ALIBI_ROWS else {length}
     shifts = [(batch, heads, queries, length) for batch in (1, rows) for queries in shift_rows]
     return {
@@ -91,7 +92,8 @@ def flash_attention(
         "fp16 or bf16 operands of one type": q.dtype.itemsize == 2 and q.dtype == k.dtype == v.dtype,
         "a head size that is a multiple of 16, up to 512": size % 16 == 0 and size <= 512,
         "head_num equal to the query's heads, up to 256": heads == q.shape[2] <= 256,
-        "key and value heads that divide the query's": heads % k.shape[2] == 0 and k.shape == v.shape,
+        "key and value heads that divide the query's": heads % k.shape[2] == 0 and k.shape[:3] == v.shape[:3],
+        "values that are no wider than keys": v.shape[3] <= k.shape[3] == size,
         "at most 2,048 rows of 524,288 tokens": rows <= 2048 and length <= 512 * 1024,
         f"a one-byte mask of shape {masks[0]}": mask is not None and mask.dtype.itemsize == 1 and mask.shape in masks,
         f"a shift of the query's type and shape {shifts[0]}": shift is None
@@ -134,3 +136,28 @@ def adamw(
         "weight, moments and gradient of one shape and type": _alike(weight, first, second, gradient),
         "fp16 or fp32": weight.dtype in (np.float16, np.float32),
     }
+
+
+def token_permutation(first_generation: bool, x: Operand, *_: Any) -> Needs:
+    return {
+        "a 910B": not first_generation,
+        "a matrix with some rows": len(x.shape) == 2 and 0 not in x.shape,
+    } | of_floats(x)
+
+
+def grouped_matmul(
+    first_generation: bool, xs: Sequence[Operand], weights: Sequence[Operand], ends: Operand, group_type: int
+) -> Needs:
+    operands = (*xs, *weights)
+    return (
+        of_floats(*operands)
+        | of_one_type(*operands)
+        | {
+            "a 910B": not first_generation,
+            "only what mindllm models: one tensor on each side, grouped by rows or along the inner axis": len(operands)
+            == 2
+            and group_type in (BY_ROWS, BY_INNER_AXIS),
+            "the ends of at most 1,024 groups, in int64": ends.dtype == np.int64 and ends.shape[0] <= 1024,
+            "operands that are not empty": all(0 not in operand.shape for operand in operands),
+        }
+    )

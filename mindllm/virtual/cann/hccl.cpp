@@ -31,12 +31,12 @@ string fields_of(Communicator *group, const string &route) {
 
 // `detail` is the reduction, the root or the peer.
 int communicate(const char *call, Communicator *group, Stream *stream, const string &sent, const string &received,
-                int detail = 0, const string &route = "") {
+                int detail = 0, const string &route = "", const string &more = "") {
   size_t buffers = 2 * (std::stoul(setting("HCCL_BUFFSIZE", "200")) << 20);  // for each group that is used
   if (Lock lock(group->mutex); !group->calls["used"]++ && take(group, buffers))
     return fail("no memory is left for HCCL's buffers, " + to_string(buffers >> 20) + " MiB a group"), kHcclMemory;
-  return launch(stream, call,
-                fields_of(group, route) + field("sent", sent) + field("received", received) + field("detail", detail));
+  string operands = field("sent", sent) + field("received", received) + field("detail", detail);
+  return launch(stream, call, fields_of(group, route) + operands + more);
 }
 
 string route(uint32_t from, uint32_t to) { return to_string(from) + ">" + to_string(to); }
@@ -98,12 +98,15 @@ int HcclAlltoAll(void *from, uint64_t each, int dtype, void *to, uint64_t, int, 
   uint64_t count = each * g->size;
   return communicate(__func__, g, stream, json_buffer(from, count, dtype), json_buffer(to, count, dtype));
 }
-int HcclAlltoAllV(void *from, const uint64_t *counts, const uint64_t *starts, int dtype, void *to, const uint64_t *,
-                  const uint64_t *, int, Communicator *g, Stream *stream) {
-  for (uint32_t peer = 0; peer < g->size; peer++)
-    if (counts[peer] != counts[0] || starts[peer] != peer * counts[0])
-      return fail("it has no HcclAlltoAllV of unequal parts"), kHcclUnsupported;
-  return HcclAlltoAll(from, counts[0], dtype, to, counts[0], dtype, g, stream);
+int HcclAlltoAllV(void *from, const uint64_t *leaving, const uint64_t *from_starts, int dtype, void *to,
+                  const uint64_t *arriving, const uint64_t *to_starts, int, Communicator *g, Stream *stream) {
+  uint64_t sent = 0, received = 0;
+  for (uint32_t peer = 0; peer < g->size; sent += leaving[peer], received += arriving[peer], peer++)
+    if (from_starts[peer] != sent || to_starts[peer] != received)
+      return fail("it has no HcclAlltoAllV of parts that do not follow one another"), kHcclUnsupported;
+  string parts = json_list(Dims(leaving, leaving + g->size)) + "," + json_list(Dims(arriving, arriving + g->size));
+  return communicate(__func__, g, stream, json_buffer(from, sent, dtype), json_buffer(to, received, dtype), 0, "",
+                     field("parts", "[" + parts + "]"));
 }
 int HcclBroadcast(void *data, uint64_t count, int dtype, uint32_t root, Communicator *g, Stream *stream) {
   return communicate(__func__, g, stream, json_buffer(data, count, dtype), json_buffer(data, count, dtype), root);
