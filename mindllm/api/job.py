@@ -21,7 +21,7 @@ from mindllm.config.model import ModelConfig
 from mindllm.data.sources import MissingSource, locate
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
-from mindllm.formats import huggingface
+from mindllm.formats import hubs
 from mindllm.planning.chips import find_chip
 from mindllm.spec.architecture import Architecture
 from mindllm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
@@ -137,7 +137,7 @@ class Job:
             return self._tokenizer(arch, None)
         weights, folder = self.config.model.weights, storage.local_path(self.config.output_dir) / "tokenizer"
         if weights:
-            cached = huggingface.cached_config(weights) if huggingface.is_hub_id(weights) else None
+            cached = hubs.cached_config(weights) if hubs.is_hub_id(weights) else None
             folder = cached.parent if cached else storage.local_path(weights)
         is_here = not self.config.tokenizer.path and has_tokenizer(folder)
         return load_tokenizer(folder, arch.family if arch else None) if is_here else None

@@ -11,7 +11,7 @@ from mindllm.checkpoint.native import MANIFEST, TENSOR_FILES, Checkpoint
 from mindllm.checkpoint.transforms import adapt
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError
-from mindllm.formats import huggingface, mindformers, peft
+from mindllm.formats import hubs, huggingface, mindformers, peft
 from mindllm.formats.huggingface import CONFIG, FETCHED, parse_architecture, read_description
 from mindllm.formats.weights import Weights
 from mindllm.spec.architecture import Architecture
@@ -46,7 +46,7 @@ def open_weights(name: str, model: ModelConfig) -> Weights:
 
 def open_stored(name: str, model: ModelConfig) -> Weights:
     """Before the changes that `model` asks for."""
-    return _open(huggingface.download(name) if huggingface.is_hub_id(name) else fetch_weights(name), model)
+    return _open(hubs.download(name) if hubs.is_hub_id(name) else fetch_weights(name), model)
 
 
 def newest_in(path: Path) -> Checkpoint | None:
@@ -68,14 +68,14 @@ def _download(checkpoint: Checkpoint) -> None:
 
 def stored_architecture(name: str, model: ModelConfig) -> Architecture | None:
     """With no download of tensors. None if neither the weights nor a file that describes them is within reach."""
-    path, is_hub_id = storage.local_path(name), huggingface.is_hub_id(name)
+    path, is_hub_id = storage.local_path(name), hubs.is_hub_id(name)
     if not (is_hub_id or storage.is_url(name)):
         with suppress(_NoWeights):
             return _open(path, model).architecture
     if recorded := recorded_architecture(name):
         return recorded
     with suppress(storage.NoAccess):
-        config = huggingface.cached_config(name) if is_hub_id else storage.fetch(_folder(path) / CONFIG)
+        config = hubs.cached_config(name) if is_hub_id else storage.fetch(_folder(path) / CONFIG)
         if config and config.is_file() and not (model.family and name.endswith(mindformers.SUFFIX)):
             return read_description(config, model)
     return None

@@ -24,7 +24,7 @@ from mindllm.config.model import LoraConfig, ModelConfig
 from mindllm.config.schema import Config
 from mindllm.errors import UserError
 from mindllm.families import lora_targets
-from mindllm.formats import huggingface, mindformers, peft
+from mindllm.formats import hubs, mindformers, peft
 from mindllm.formats.adapters import Adapter
 from mindllm.formats.arrays import DamagedFile, Shape
 from mindllm.formats.weights import Base, Weights, fingerprint
@@ -236,7 +236,7 @@ def _open_base(name: str, model: ModelConfig) -> Weights:
     """As stored, since folding a head rounds differently from one machine to the next."""
     stored = open_stored(name, model)
     path = stored.folder if isinstance(stored, Checkpoint) else storage.local_path(name)  # a run's newest will change
-    place = name if huggingface.is_hub_id(name) else storage.address(path.absolute())
+    place = name if hubs.is_hub_id(name) else storage.address(path.absolute())
     return replace(stored, base=Base(fingerprint=fingerprint(stored, stored.architecture), weights=place))
 
 

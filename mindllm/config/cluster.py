@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from mindllm.config.section import Count, Degree, PathName, Positive, Section, Whole
+from mindllm.config.section import Count, Degree, LocalFolder, Positive, Section, Whole
 
 
 class ParallelConfig(Section):
@@ -74,7 +74,7 @@ class AscendConfig(Section):
     """The card of a one-card run. Under msrun, the launcher assigns the cards."""
     deterministic: bool = False
     """Make runs repeat bit for bit, at a cost in speed."""
-    compile_cache: PathName | None = None
+    compile_cache: LocalFolder | None = None
     """A local folder that keeps the compiled step, so that a restart with the same settings is quicker. Also on CPU."""
     save_graphs: bool = False
     """Write MindSpore's intermediate graphs to `output_dir/graphs`."""

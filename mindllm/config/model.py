@@ -5,7 +5,17 @@ from typing import Any, Literal, get_args
 from pydantic import Field, field_validator, model_validator
 
 from mindllm import extensions
-from mindllm.config.section import BelowOne, Count, Factor, Location, NonNegative, Positive, Section, Whole
+from mindllm.config.section import (
+    BelowOne,
+    Count,
+    Factor,
+    HubOrLocation,
+    Location,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+)
 
 Target = Literal["query", "key", "value", "output", "gate", "up", "down"]
 TARGETS: tuple[Target, ...] = get_args(Target)
@@ -53,8 +63,8 @@ class ModelConfig(Section):
     """The model family. Optional when `weights` is given."""
     size: str | None = None
     """A published size of the family, which the other keys override."""
-    weights: Location | None = None
-    """A hub id, a folder or a checkpoint. It supplies family, shape and tokenizer."""
+    weights: HubOrLocation | None = None
+    """A Hugging Face id, `modelscope://owner/name`, a folder or a checkpoint. Supplies family, shape and tokenizer."""
     strategy: Location | None = None
     """For weights that MindFormers saved a rank at a time: its strategy file or folder. Default: beside them."""
     layers: Count | None = None

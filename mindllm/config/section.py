@@ -3,6 +3,8 @@
 The limits are past any real run, and keep every check quick.
 """
 
+import os
+import re
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -48,17 +50,31 @@ def _short_enough(path: str) -> str:
     return path
 
 
-def _well_formed(location: str) -> str:
+def _well_formed(location: str, *, takes_hub: bool = False) -> str:
     """A malformed URL may hold a secret, so it is refused before anything shows or saves the config."""
     try:
         storage.local_path(location)
+        if takes_hub and storage.modelscope_id(location):
+            return location
     except UserError as error:
         raise ValueError(error) from None
+    hubs = ", a Hugging Face id as owner/name, or modelscope://owner/name"
+    buckets = "Give a path, an obs:// or s3:// URL"
+    return _known_scheme(location, buckets + (hubs if takes_hub else ". Only model.weights takes modelscope://"))
+
+
+def _known_scheme(location: str, remedy: str) -> str:
+    """`name://run` is also a path, in the folder `name:`, where an existing run may be."""
+    scheme = re.match(r"\s*[a-z][\w+.-]*://", location, re.ASCII | re.IGNORECASE)
+    if scheme and not (storage.is_url(location) or os.path.exists(location)):
+        raise ValueError(f"the scheme {scheme[0]!r} does not work here. {remedy}")
     return location
 
 
 PathName = Annotated[str, AfterValidator(_short_enough)]
 Location = Annotated[PathName, AfterValidator(_well_formed)]
+HubOrLocation = Annotated[PathName, AfterValidator(lambda location: _well_formed(location, takes_hub=True))]
+LocalFolder = Annotated[PathName, AfterValidator(lambda location: _known_scheme(location, "Name a folder on a disk"))]
 
 
 class Section(BaseModel):

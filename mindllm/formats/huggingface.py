@@ -3,9 +3,8 @@
 import json
 import logging
 import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -122,58 +121,18 @@ def open_folder(folder: Path, model: ModelConfig) -> Weights:
     return Weights(architecture=arch, folder=folder, tensors=tensors)
 
 
-def is_hub_id(name: str) -> bool:
-    """An `owner/name` that does not look like a mistyped local path."""
-    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None
-    return shaped and not name.endswith((".ckpt", ".bin", ".safetensors")) and not Path(name.split("/")[0]).exists()
+def tensor_patterns() -> list[str]:
+    """One for each form of the weights, the preferred one first."""
+    return list(map(_with_shards, _CONTAINERS))
 
 
-def download(hub_id: str) -> Path:
-    """The cached folder, with one form of the weights and none of the repository's other large files."""
-    from huggingface_hub import snapshot_download
-
-    config = cached_config(hub_id)
-    is_cached = config is not None and holds_weights(config.parent)
-    if not is_cached:
-        logger.info("Downloading %s from the Hugging Face hub.", hub_id)
-    for container in _CONTAINERS:
-        patterns = [*FETCHED, _with_shards(container)]
-        try:
-            with _progress_bars(hidden=is_cached):
-                folder = Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
-        except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
-            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise UserError(
-                f"model.weights: there is no file or folder {hub_id!r}, and the Hugging Face hub did not supply it: "
-                f"{cause}\nCheck the name, set HF_ENDPOINT to a mirror, or name a folder that holds the model."
-            ) from error
-        if any(folder.glob(_with_shards(container))):
-            break
-    return folder
-
-
-def cached_config(hub_id: str) -> Path | None:
-    """Where the hub's cache has the file, if it has it."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(OSError, ValueError):  # A download says what is wrong with the name or the cache.
-        if isinstance(found := try_to_load_from_cache(hub_id, CONFIG), str):
-            return Path(found)
-    return None
-
-
-@contextmanager
-def _progress_bars(*, hidden: bool) -> Iterator[None]:
-    """The client draws one even when it has nothing to fetch."""
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    if hides := hidden and not are_progress_bars_disabled():
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hides:
-            enable_progress_bars()
+def holds_every_shard(folder: Path) -> bool:
+    """Of the form that would be opened. Shards with no index cannot be counted."""
+    with suppress(UserError):
+        for container in _CONTAINERS:
+            if any((folder / name).is_file() for name in (container, container + INDEX_SUFFIX)):
+                return bool(_shards(folder, container))
+    return False
 
 
 def _with_shards(container: str) -> str:

@@ -35,5 +35,5 @@ from mindllm.storage.local import (
     write_json,
     write_text,
 )
-from mindllm.storage.locations import address, is_url, local_path, may_exist, url_of
+from mindllm.storage.locations import address, cache_folder, is_url, local_path, may_exist, modelscope_id, url_of
 from mindllm.storage.uploads import Uploader, new_folder, publish, replacing, write_new

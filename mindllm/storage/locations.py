@@ -19,6 +19,15 @@ def is_url(location: Location) -> bool:
     return isinstance(location, str) and location.lower().startswith(tuple(f"{scheme}://" for scheme in _SCHEMES))
 
 
+def modelscope_id(location: str) -> str | None:
+    """The `owner/name` in `modelscope://owner/name`. None for any other kind of location."""
+    if not location.lower().startswith("modelscope://"):
+        return None
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name := location.partition("://")[2], re.ASCII):
+        raise UserError("Write a ModelScope id as modelscope://owner/name, such as modelscope://Qwen/Qwen3-8B.")
+    return name
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("MINDLLM_CACHE"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))

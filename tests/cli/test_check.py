@@ -7,7 +7,7 @@ import pytest
 import mindllm
 from mindllm import storage
 from mindllm.cli import main
-from mindllm.formats.huggingface import cached_config
+from mindllm.formats.hubs import cached_config
 from tests.fuzzing import capped
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -101,6 +101,30 @@ def test_a_model_in_the_hubs_cache_is_found_where_the_hub_finds_it(tmp_path, mon
     assert cached_config("some/model") == tmp_path / "models--some--model/snapshots/abc/config.json"
     assert cached_config("some/not--an--id") is None
     assert cached_config("other/model") is None
+
+
+@pytest.mark.parametrize(
+    ("key", "scheme"),
+    [
+        *(("model.weights", scheme) for scheme in ("hf", "ms", "https", "modelscop")),
+        *((key, "modelscope") for key in ("lora.weights", "tokenizer.path", "data.train")),
+        *((key, "hdfs") for key in ("output_dir", "model.strategy", "data.eval", "data.mindrecord.answers")),
+    ],
+)
+def test_an_unknown_scheme_is_refused(run, key, scheme):
+    err = run("model: {family: cpm, size: small}", "check", f"{key}={scheme}://me:hush@owner/name", code=2).err
+    assert f": {key}" in err and f"'{scheme}://' does not work here" in err
+    assert all(known in err for known in ("obs://", "s3://", "modelscope://")) and "hush" not in err
+
+
+def test_the_compile_cache_takes_no_unknown_scheme(run):
+    err = run("model: {family: cpm, size: small}", "check", "ascend.compile_cache=nfs://cache", code=2).err
+    assert "ascend.compile_cache: the scheme 'nfs://' does not work here. Name a folder on a disk" in err
+
+
+def test_a_folder_whose_name_looks_like_a_scheme_is_still_a_folder(run):
+    Path("oss:/bucket/run").mkdir(parents=True)
+    run("model: {family: cpm, size: small}", "check", "output_dir=oss://bucket/run", code=0)
 
 
 def test_overrides_keep_their_order_around_flags(run):
