@@ -118,11 +118,9 @@ class RoutedProducts(Layer):
         saved = self.through_experts(x, ids, up, down, ends, route)
         return self.unpermute(saved[0], saved[1], gates), ends, route, () if self.recomputes else saved
 
-    def bprop(
-        self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor, out: tuple, dout: tuple
-    ) -> Tensors:
+    def bprop(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor, out: tuple, dout: tuple) -> tuple:
         _, ends, route, saved = out
-        if self.recomputes:
+        if self.recomputes:  # Waiting for `dout` keeps the compiler from merging this with the forward pass.
             saved = self.through_experts(ops.depend(x, dout[0]), ids, up, down, ends, route)
         outputs, places, rows, wide, units = saved
         d_sent, d_gates = self.unpermute_grad(outputs, dout[0], places, gates)
@@ -130,34 +128,32 @@ class RoutedProducts(Layer):
         d_wide = self.swiglu_grad(self.product(d_outputs, down, ends), wide, -1)
         d_rows = self.dispatcher.combine(self.product(d_wide, up, ends), way_back)
         d_x = self.permute_grad(ops.reshape(d_rows, d_sent.shape), places, self.top_k)
-        d_up = self.weight_grad(d_wide, rows, ends)
-        return d_x, d_gates, ops.zeros_like(ids), d_up, self.weight_grad(d_outputs, units, ends)
+        d_up, d_down = self.weight_grad(d_wide, rows, ends), self.weight_grad(d_outputs, units, ends)
+        return d_x, d_gates, ops.zeros_like(ids), d_up, d_down
 
 
 class GroupedExperts(Layer):
-    """Choices with a gate of 0 go to the experts in turn. Padding would otherwise crowd a few of them.
+    """Adds tokens of zeros, which go to the experts in turn: CANN does not promise to take an empty group, or no rows.
 
-    Tokens of zeros are added in that way too, as CANN does not promise to take an empty group's gradient, or no rows.
+    Choices with a gate of 0 go in turn too, as padding would crowd a few experts. No operator here is recomputed,
+    which MindSpore cannot compile next to a cell with its own `bprop`.
     """
 
     def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
         super().__init__()
-        router, self.tokens = spec.router, ctx.global_micro_batch_size * ctx.seq_length // ctx.mesh.shards("sp_tokens")
+        router, tokens = spec.router, ctx.global_micro_batch_size * ctx.seq_length // ctx.mesh.shards("sp_tokens")
         # Without a gradient, it is enough that each rank gets a row. Decoding then reads few experts' weights.
         stride = 1 if ctx.mode == "train" else router.experts // ctx.mesh.ep
         fillers = math.ceil(spec.filler_tokens / stride)
-        in_turn = np.arange((self.tokens + fillers) * router.top_k, dtype=np.int32) * stride % router.experts
-        self.in_turn, self.filler_ids = map(Tensor, np.split(in_turn.reshape(-1, router.top_k), [self.tokens]))
+        in_turn = np.arange((tokens + fillers) * router.top_k, dtype=np.int32) * stride % router.experts
+        self.in_turn, self.filler_ids = map(Tensor, np.split(in_turn.reshape(-1, router.top_k), [tokens]))
         self.filler_x, self.filler_gates = (
             Tensor(np.zeros((fillers, width)), ctx.dtype) for width in (router.hidden.size, router.top_k)
         )
         self.products, self.cut = RoutedProducts(spec, ctx), ops.StridedSlice()
-        self.concat, self.cast, self.select, self.is_used = (
-            ctx.op(op) for op in (ops.Concat(0), ops.Cast(), ops.Select(), ops.Greater())
-        )
 
     def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        ids = self.concat((self.select(self.is_used(gates, 0.0), ids, self.in_turn), self.filler_ids))
-        gates = self.concat((self.cast(gates, x.dtype), self.filler_gates))
-        y = self.products(self.concat((x, self.filler_x)), gates, ids, up, down)[0]
+        ids = ops.concat((ops.select(ops.greater(gates, 0.0), ids, self.in_turn), self.filler_ids))
+        gates = ops.concat((ops.cast(gates, x.dtype), self.filler_gates))
+        y = self.products(ops.concat((x, self.filler_x)), gates, ids, up, down)[0]
         return self.cut(y, (0, 0), x.shape, (1, 1))

@@ -42,6 +42,17 @@ def scatter_add() -> Callable[[ms.Tensor, ms.Tensor, ms.Tensor], ms.Tensor]:
     return lambda x, indices, values: kernel(x, 1, indices, values)
 
 
+def morph(function: Callable[..., ms.Tensor]) -> ms.ops.Primitive:
+    """One operator in place of a function whose result is like its first operand."""
+    # The constructor would parse these three, which fails for a lambda and, now and then, for a closure.
+    operator = ms.ops.Morph(None, None, None)
+    operator.__morph_fn__ = function
+    operator.infer_shape = operator.infer_dtype = lambda first, *_: first
+    for effect in ("side_effect_mem", "side_effect_io"):  # with these, a pipeline's evaluation does not compile
+        operator.add_prim_attr(effect, False)
+    return operator
+
+
 def layer_norm(eps: float) -> ms.ops.Primitive:
     """Over the second axis. On a card, the gradient of `ops.LayerNorm` is never told `eps`; this one needs none."""
     return (auto_generate.LayerNormV3 if ms.get_context("device_target") == "Ascend" else ms.ops.LayerNorm)(1, 1, eps)

@@ -47,7 +47,7 @@ class PartitionedGradients(nn.Cell):
     def drain(self, accumulator: Parameter, gradient: Tensor, is_sum: bool) -> Tensor:
         # Only a sharded optimizer's reduction makes `gradient` the sum. Else it says when the accumulator is ready.
         # With sharded accumulators it is the accumulator itself, so the sum is copied before that is cleared.
-        summed = self.copy(gradient if is_sum else ops.depend(accumulator, gradient), 1.0)
+        summed = self.copy(_to_fp32(gradient) if is_sum else ops.depend(accumulator, gradient), 1.0)
         accumulator = ops.depend(accumulator, summed)
         return ops.depend(summed, self.assign(accumulator, self.zeros_like(accumulator, None)))
 

@@ -5,7 +5,6 @@ It takes a "strategy" for each operator: the number of shards on each axis of ea
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -13,7 +12,7 @@ from mindspore import Layout, Tensor, nn, ops
 from mindspore.ops import Primitive
 
 from mindllm.mesh import Mesh
-from mindllm.runtime._mindspore import AccumulatingOnce, Muls
+from mindllm.runtime._mindspore import AccumulatingOnce, Muls, morph
 from mindllm.runtime.context import BuildContext, Operator
 from mindllm.runtime.gradients import PartitionedGradients
 from mindllm.spec.placement import Shard
@@ -125,18 +124,12 @@ class _LocalMap(nn.Cell):
     def __init__(self, cell: nn.Cell, operands: Operands, mesh: Mesh) -> None:
         super().__init__(auto_prefix=False)
         self.cell = cell
-        self.morph = ops.Morph(cell.construct, _like_first, _like_first).add_prim_attr("self_define_shard", True)
-        for effect in ("side_effect_mem", "side_effect_io"):  # with these, a pipeline's evaluation does not compile
-            self.morph.add_prim_attr(effect, False)
+        self.morph = morph(cell.construct).add_prim_attr("self_define_shard", True)
         layouts = _on_one_grid(operands, mesh)
         self.morph.shard(layouts, layouts[:1])
 
     def construct(self, *operands: Tensor) -> Tensor:
         return self.morph(*operands)
-
-
-def _like_first(*operands: Any) -> Any:
-    return operands[0]
 
 
 def _on_one_grid(operands: Operands, mesh: Mesh) -> tuple[Layout, ...]:

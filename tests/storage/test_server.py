@@ -204,7 +204,7 @@ def test_sigterm_in_an_outage_saves_and_the_next_start_goes_on_from_there(
 ):
     def preempted(self, record, log=RunDir.log):
         log(self, record)
-        if record["step"] == 3 and not caplog.text:
+        if record["step"] == 3:
             self.wait()
             line.watch = lambda _: True
             signal.raise_signal(signal.SIGTERM)
