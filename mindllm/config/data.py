@@ -40,6 +40,8 @@ class Source(Section):
     """This source's share of the training rows, relative to the others. Give it for every source or for none."""
     format: Format | None = None
     """Default: `data.format`."""
+    limit: Count | None = None
+    """Read only this many records, from the start of a raw source."""
 
 
 def _spell_out(sources: Any) -> Any:
@@ -55,7 +57,7 @@ Sources = Annotated[tuple[Source, ...], BeforeValidator(_spell_out)]
 
 class MindRecordConfig(Section):
     end_id: Whole | None = None
-    """The id that ends a document. With it, training and evaluation need no tokenizer. Default: the tokenizer's."""
+    """The id that ends a document, in Megatron files too. With it, they need no tokenizer. Default: the tokenizer's."""
     pad_id: Whole | None = None
     """The id that pads a row. Default: the tokenizer's."""
     ignore_id: Integer = -100

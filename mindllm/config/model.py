@@ -131,6 +131,8 @@ class ModelConfig(Section):
     """Multi-token prediction: how many further tokens each position is trained to predict."""
     mtp_loss: NonNegative = 0.1
     """Weight of the mean loss of those further tokens."""
+    init_std: Positive | None = None
+    """The standard deviation of fresh weights. Default: the family's, which is 0.02 but for CPM."""
     dropout: BelowOne = 0.0
     """Dropout on the embedding, the attention probabilities and both residual branches."""
     z_loss: NonNegative = 0.0

@@ -45,9 +45,9 @@ def check_data(
             notes.append(f"{source.path} does not exist yet")
             continue
         check_split(located, data, is_split=number < len(data.train) and bool(data.split or data.held_out))
-        for file in located.files[:_FILES]:
+        for file in located.files[: 1 if source.limit else _FILES]:
             _check_file(file, located, data, encoder, report)
-        if len(located.files) > _FILES:
+        if len(located.files) > _FILES and not source.limit:
             notes.append(f"the last {len(located.files) - _FILES} files of {source.path}")
     for warning in (*warn_of_files(found, data), *report.warnings()):
         warn(warning)
@@ -79,6 +79,8 @@ def tokenizer_is_here(config: Config) -> bool:
 
 
 def check_split(source: Located, data: DataConfig, *, is_split: bool) -> None:
+    if source.limit and source.kind != "raw":
+        raise UserError(f"`limit` counts the records of raw files, and {source.path} is tokenized. Remove it.")
     if is_split and source.kind == "prepared":
         raise UserError(f"{source.path} is already prepared, so nothing can be held out of it. Use data.eval.")
     if is_split and data.split and source.kind == "raw":
@@ -115,7 +117,8 @@ def _check_file(file: Path, source: Located, data: DataConfig, encoder: Encoder 
             indexed.check_sft_rows(data.seq_length)
     else:
         with closing(read_records(file, source.format, data.encoding, note)) as records:
-            first = list(itertools.islice(records, _RECORDS // min(len(source.files), _FILES)))
+            share = _RECORDS // min(len(source.files), _FILES)
+            first = list(itertools.islice(records, min(share, source.limit or share)))
         chunk = Chunk(source.path, source.format, [Stretch(0, file, records=first)], 0)
         for stretch, record, example in examples(chunk, "all", data, report):
             if encoder and isinstance(example, str):

@@ -43,6 +43,7 @@ class Located(NamedTuple):
     kind: Kind
     files: Sequence[Path]
     passed_over: Sequence[Path] = ()  # in its folders, or matched by its pattern
+    limit: int | None = None
 
     def warnings(self, is_trained: bool) -> list[str]:
         found = []
@@ -65,7 +66,7 @@ def locate(source: Source, data: DataConfig) -> Located:
     path = storage.local_path(source.path)
     storage.pull(*patterns(source.path))
     if (path / MANIFEST).is_file():
-        return Located(source.path, format_, "prepared", [path])
+        return Located(source.path, format_, "prepared", [path], limit=source.limit)
     passed_over: list[Path] = []
     if path.is_file():
         named = [path]
@@ -91,7 +92,8 @@ def locate(source: Source, data: DataConfig) -> Located:
     # Of the ways that links give to one folder, the shortest stays.
     ways = sorted(named, key=lambda file: (len(file.parts), file), reverse=True)
     once = {(os.path.realpath(file.parent), file.name): file for file in ways}
-    return Located(source.path, format_, kind, sorted(once.values(), key=_natural_order), sorted(set(passed_over)))
+    files = sorted(once.values(), key=_natural_order)
+    return Located(source.path, format_, kind, files, sorted(set(passed_over)), source.limit)
 
 
 def patterns(location: str) -> list[Path]:

@@ -181,7 +181,7 @@ def _in_proportion(base: Architecture, model: ModelConfig) -> dict[str, Any]:
 def _from_stored(model: ModelConfig, given: dict[str, Any], stored: Architecture) -> Architecture:
     family = find_family(model.family or stored.family)
     free = {*TRAINING_OPTIONS, "rope_theta", "rope_scaling", "sliding_window", *_ROUTING_KEYS}
-    free |= {"top_k", "capacity_factor", "balance_loss", "bias_update_rate"}
+    free |= {"top_k", "capacity_factor", "balance_loss", "bias_update_rate", "init_std"}
     if stored.position_scheme != "learned":
         free.add("positions")
     if given.get("vocab", 0) > stored.vocab:

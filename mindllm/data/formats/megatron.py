@@ -94,7 +94,7 @@ class IndexedFile:
         """Only SFT rows hold negative numbers."""
         return format_ == "megatron_sft" or (format_ == "auto" and bool((self[0] < 0).any()))
 
-    def check_tokenizer(self, vocab: int, end_id: int) -> None:
+    def check_tokenizer(self, vocab: int, end_id: int | None) -> None:
         """The files do not name their tokenizer, but their width and their end token can betray another."""
         if vocab - 1 > np.iinfo(self.dtype).max:
             raise UserError(
@@ -104,12 +104,13 @@ class IndexedFile:
         starts = (self.start(sequence) for sequence in self._documents if 0 < sequence <= len(self))
         ends = np.unique(np.array([start for start in starts if 0 < start <= len(self.tokens)], np.int64))
         last_ids = self.tokens[ends - 1]
-        if len(ends) < _TELLING_DOCUMENTS or end_id in last_ids:
+        if end_id is None or len(ends) < _TELLING_DOCUMENTS or end_id in last_ids:
             return
         if (last_ids == last_ids[0]).all() and (self.tokens[: ends[-1]] == last_ids[0]).sum() == len(ends) < ends[-1]:
             raise UserError(
                 f"{self.path}, record 1 ends with id {last_ids[0]}, like those after it, and this tokenizer's "
-                f"end token is {end_id}. Use the tokenizer that made the file, with that token as its `eos_token`."
+                f"end token is {end_id}. Use the tokenizer that made the file, with that token as its `eos_token`, "
+                "or name the id in data.mindrecord.end_id, which is `eod` in a MindFormers recipe."
             )
         logger.warning("The documents of %s lack the end token %d, so nothing separates them.", self.path, end_id)
 

@@ -144,6 +144,8 @@ class _Preparer:
             "chat_template": tokenizer.chat_template,
             **data.model_dump(include={"packing", "encoding", "chat_format", "skip_bad_records"}),
         }
+        if any(source.limit for source in sources):  # Other folders keep their names.
+            settings["limits"] = [source.limit for source in sources]
         old_folder = self._folder(sources[0].path, part, settings, 1)[0]  # named after the settings alone
         settings |= {"parse_special_tokens": data.parse_special_tokens, "tokenizer_settings": tokenizer.settings_digest}
         stem, settings = self._folder(sources[0].path, part, settings, self.rows_version)
@@ -269,8 +271,12 @@ class _Preparer:
         sequences = self._range(len(file), part)
         if file.holds_sft_rows(source.format):
             return megatron.SftRows(file, sequences, self.data)
-        file.check_tokenizer(self.tokenizer.vocab_size, self.tokenizer.end_id)
-        rows = megatron.StreamRows(file, sequences, self.data, self.tokenizer.end_id)
+        data, named = self.data, self.data.mindrecord.end_id
+        end_id = self.tokenizer.end_id if named is None else named
+        # MindFormers' recipes name an arbitrary end id where nothing depends on it.
+        is_telling = named is None or data.eod_mask_loss or data.isolates_samples or data.restarts_positions
+        file.check_tokenizer(self.tokenizer.vocab_size, end_id if is_telling else None)
+        rows = megatron.StreamRows(file, sequences, data, end_id)
         if rows.size > len(rows) * self.data.seq_length + 1:
             report.cut("the last tokens do not fill data.seq_length", f"{file.path}, record {sequences.stop}")
         return rows

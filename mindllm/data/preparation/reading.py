@@ -44,6 +44,9 @@ def chunks(sources: Sequence[Located], data: DataConfig, report: Report, size: f
     """In order, and of about `size` bytes, but for files that can only be read from their start."""
     files = itertools.count()
     for source in sources:
+        if source.limit:
+            yield from _first_records(source, source.limit, [next(files) for _ in source.files], data, report)
+            continue
         phases = (number * _GOLDEN % 1 for number in itertools.count())
         small, small_size = list[Stretch](), 0
         for path, file in zip(source.files, files, strict=False):
@@ -62,6 +65,16 @@ def chunks(sources: Sequence[Located], data: DataConfig, report: Report, size: f
                 yield Chunk(source.path, source.format, [Stretch(file, path)], length, next(phases))
         if small:
             yield Chunk(source.path, source.format, small, small_size, next(phases))
+
+
+def _first_records(source: Located, limit: int, files: list[int], data: DataConfig, report: Report) -> Iterator[Chunk]:
+    seen = 0
+    for path, file in zip(source.files, files, strict=True):
+        for chunk in read_ahead(Chunk(source.path, source.format, [Stretch(file, path)], 0), data, report):
+            records = (chunk.stretches[0].records or [])[: limit - seen]
+            yield chunk._replace(stretches=[Stretch(file, path, records=records)], seen=seen)
+            if (seen := seen + len(records)) == limit:
+                return
 
 
 def read_ahead(chunk: Chunk, data: DataConfig, report: Report) -> Iterator[Chunk]:

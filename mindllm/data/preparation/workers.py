@@ -50,7 +50,8 @@ class ShardWriter:
 
         def chunks() -> Iterator[Chunk]:
             for chunk in reading.chunks(sources, data, report, size if as_one else reading.CHUNK_BYTES):
-                is_shared = chunk.size > max(size, total / _WHOLE_FILES) and not chunk.stretches[0].span
+                is_unread = not chunk.stretches[0].span and chunk.stretches[0].records is None
+                is_shared = is_unread and chunk.size > max(size, total / _WHOLE_FILES)
                 yield from reading.read_ahead(chunk, data, report) if is_shared else [chunk]
 
         counter = stored.RowCounter(report, data.seq_length)
