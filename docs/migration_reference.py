@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 from mindllm.compat import flags
-from mindllm.compat.mindformers_keys import MINDFORMERS, PET, SAVING, M
+from mindllm.compat.mindformers_keys import HANDLER, MINDFORMERS, PET, SAVING, M
 from mindllm.compat.model_zoo import BLOCKS, MODEL_ZOO
 from mindllm.compat.recipe import KeyRule, Table, grouped
 
 PAGE = Path(__file__).with_name("migration.md")
 MARKER = "<!-- `make docs` writes the rest of this page from the rules of the translation. -->\n"
-SHORT = {PET: "pet_config.", M: "model_config.", SAVING: "CheckpointMonitor."}
+SHORT = {PET: "pet_config.", M: "model_config.", SAVING: "CheckpointMonitor.", HANDLER: "handler."}
 
 
 def short(key: str) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 from mindllm.api.legacy import run_script
 from mindllm.cli import execute
 from mindllm.compat import flags
+from mindllm.compat.mindformers_keys import MINDFORMERS
 from mindllm.result import Result
 
 _MODES = ("train", "finetune", "eval", "predict", "export")
@@ -41,7 +42,7 @@ def _overrides(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Ite
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            if "." not in name:
+            if "." not in name and not (parser.prog == "run_mindformer.py" and name in MINDFORMERS):
                 parser.error(f"there is no flag --{name}. To change a key of the file, write --block.key VALUE.")
             if not equals and (value := next(words, "--")).startswith("--"):
                 parser.error(f"--{name} needs a value.")

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from mindllm.compat import mindformers, model_zoo
 from mindllm.compat.mindformers_keys import MINDFORMERS
+from mindllm.compat.mindformers_screen import screen_mindformers
 from mindllm.compat.model_zoo import BLOCKS, MODEL_ZOO
-from mindllm.compat.recipe import Recipe, Table, grouped
+from mindllm.compat.recipe import Recipe, Screen, Table, grouped
 from mindllm.config import Config
 from mindllm.config.document import Document, read_override
 from mindllm.config.loading import MAX_MISTAKES, Origins, merged, read_with_bases, validate
@@ -62,10 +63,15 @@ def translate(path: Source, overrides: Sequence[str] = ()) -> Translation:
             f"{path} is a recipe of {tool}, which mindllm does not read. Write one of mindllm's: its keys stand beside "
             f'{tool}\'s in docs/migration.md, under "LLaMA-Factory and ms-swift". The data files need no change.'
         )
+    if whole.values.keys() >= {"training", "parallelism"}:
+        raise UserError(
+            f"{path} is a recipe for MindFormers' PyNative trainer, which mindllm does not read. Take the model's "
+            "graph-mode recipe, which has `runner_config` and `parallel_config`, or start with `mindllm init`."
+        )
     if (kind := _kind(whole)) is None:
         return Translation(*validate(Config, str(path), [*files, *changes]))
-    table, translator = kind
-    recipe = Recipe(str(path), table, whole, changes)
+    table, screen, translator = kind
+    recipe = Recipe(str(path), table, whole, changes, screen)
     for key, rule in table.items():
         if rule.to:
             recipe.copy(rule.to, key)
@@ -86,12 +92,13 @@ def _joined(files: list[Document]) -> Document:
     return Document(functools.reduce(merged, (file.values for file in files)), places)
 
 
-def _kind(file: Document) -> tuple[Table, Callable[[Recipe], str]] | None:
+def _kind(file: Document) -> tuple[Table, Screen | None, Callable[[Recipe], str]] | None:
     model = file.values.get("model")
-    if "runner_config" in file.values or (isinstance(model, dict) and model.keys() & {"model_config", "arch"}):
-        return MINDFORMERS, mindformers.translate
+    has_their_model = isinstance(model, dict) and model.keys() & {"model_config", "arch"}
+    if has_their_model or file.values.keys() & {"runner_config", "use_legacy"}:
+        return MINDFORMERS, screen_mindformers, mindformers.translate
     if file.values.keys() & BLOCKS:
-        return MODEL_ZOO, model_zoo.translate
+        return MODEL_ZOO, None, model_zoo.translate
     return None
 
 

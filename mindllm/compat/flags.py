@@ -60,7 +60,8 @@ MINDFORMER = (
     Flag("seed", "seed", "seed"),
     Flag("predict_batch_size", "predict_batch_size", "generation.batch"),
     *_same("transform_process_num do_eval only_save_strategy resume_training profile"),
-    *_same("modal_type adapter_id register_path"),
+    Flag("pretrained_model_dir", "pretrained_model_dir", "model.weights"),
+    *_same("modal_type adapter_id register_path use_legacy load_ckpt_format trust_remote_code"),
 )
 
 _CPM_NATIVE = {"pretrain_ckpt_path": "model.weights", "save_checkpoint_path": "output_dir"}

@@ -1,4 +1,4 @@
-"""From a MindFormers recipe to native keys: its files and its device here, the rest in the two modules beside it."""
+"""From a MindFormers recipe to native keys: its files and its device here, the rest in the modules beside it."""
 
 import os
 import re
@@ -8,7 +8,9 @@ from pathlib import Path
 from mindllm import storage
 from mindllm.checkpoint import history
 from mindllm.checkpoint.resolve import recorded_architecture
-from mindllm.compat.mindformers_keys import SAVING, TRAINING_MODES, M
+from mindllm.compat.mindformers_data import epoch_rows, length_key, translate_data
+from mindllm.compat.mindformers_folder import ModelFolder
+from mindllm.compat.mindformers_keys import FOLDER, PRECISIONS, SAVING, TRAINING_MODES, M
 from mindllm.compat.mindformers_model import translate_model
 from mindllm.compat.mindformers_training import translate_layout, translate_training
 from mindllm.compat.recipe import Recipe
@@ -18,15 +20,17 @@ _THEIR_FOLDERS = ("checkpoint", "checkpoint_network")
 
 def translate(recipe: Recipe) -> str:
     """Returns the run mode."""
-    mode = recipe["run_mode"]
-    translate_model(recipe, mode)
-    _device(recipe, cards=translate_layout(recipe))
-    _data(recipe, mode)
+    mode, folder = recipe["run_mode"], ModelFolder(recipe[FOLDER])
+    layers = translate_model(recipe, folder, mode, length_key(recipe))
+    _device(recipe, cards=translate_layout(recipe, layers))
+    if folder.name and not recipe.translated.values.get("tokenizer", {}).get("path") and folder.may_hold_tokenizer():
+        recipe.set("tokenizer.path", folder.name, FOLDER)
+    translate_data(recipe, mode)
     if mode not in TRAINING_MODES:
-        _weights(recipe, _output_dir(recipe), mode)
+        _weights(recipe, _output_dir(recipe), mode, folder)
         return mode
-    translate_training(recipe)
-    _start(recipe, _output_dir(recipe), mode)
+    translate_training(recipe, epoch_rows(recipe))
+    _start(recipe, _output_dir(recipe), mode, folder)
     if recipe[f"{SAVING}type"]:
         recipe.copy("checkpoint.every", f"{SAVING}save_checkpoint_steps")
         recipe.copy("checkpoint.keep", f"{SAVING}keep_checkpoint_max")
@@ -57,15 +61,17 @@ def _named_weights(recipe: Recipe) -> str | None:
     return name
 
 
-def _start(recipe: Recipe, output_dir: str, mode: str) -> None:
+def _start(recipe: Recipe, output_dir: str, mode: str, folder: ModelFolder) -> None:
     weights, key = _named_weights(recipe), "load_checkpoint"
-    if mode == "finetune" and not weights:
+    if not weights and folder.supplies_weights(mode):
+        weights, key = folder.name, FOLDER
+    elif mode == "finetune" and not weights:
         key = f"{M}checkpoint_name_or_path"
         weights = recipe.existing_path(key)  # recipes ship with a placeholder here
     recipe.set("output_dir", output_dir, "output_dir")
     if not recipe["resume_training"]:
         recipe.set("checkpoint.resume", "never", "resume_training")
-    elif weights:
+    elif weights and key != FOLDER:
         weights = _weights_beside_resuming(recipe, weights, output_dir)
     recipe.set("model.weights", weights, key)
 
@@ -83,10 +89,10 @@ def _weights_beside_resuming(recipe: Recipe, weights: str, output_dir: str) -> s
     return None if is_own else weights
 
 
-def _weights(recipe: Recipe, output_dir: str, mode: str) -> None:
+def _weights(recipe: Recipe, output_dir: str, mode: str, folder: ModelFolder) -> None:
     """A checkpoint in `output_dir` would win over the weights that are named, so these get a folder of their own."""
-    key = "load_checkpoint" if "load_checkpoint" in recipe else f"{M}checkpoint_name_or_path"
-    weights = _named_weights(recipe) or recipe[key]
+    key = next(filter(recipe.__contains__, ("load_checkpoint", FOLDER)), f"{M}checkpoint_name_or_path")
+    weights = _named_weights(recipe) or folder.name or recipe[key]
     recipe.set("lora.weights" if weights and _is_our_adapter(weights) else "model.weights", weights, key)
     recipe.set("output_dir", os.path.join(output_dir, mode) if weights else output_dir, "output_dir")
 
@@ -95,34 +101,6 @@ def _is_our_adapter(name: str) -> bool:
     """MindFormers saves a model with its adapter. We save the adapter alone, which knows where its base is."""
     arch = None if name.endswith(".ckpt") else recorded_architecture(name)
     return arch is not None and arch.lora is not None
-
-
-def _data(recipe: Recipe, mode: str) -> None:
-    recipe.set("data.packing", False)
-    recipe.set("data.mask", "segments")
-    train, held_out = "train_dataset.data_loader.dataset_dir", "eval_dataset.data_loader.dataset_dir"
-    if mode not in TRAINING_MODES:
-        return recipe.copy("data.eval", held_out)
-    recipe.copy("data.train", train)
-    if recipe["train_dataset.eod_reset"]:
-        recipe.set("data.reset_position_ids", True)
-        recipe.set("data.reset_attention_mask", True)
-        recipe.copy("data.mindrecord.end_id", "train_dataset.eod_token_id")
-    if recipe["do_eval"]:
-        recipe.copy("data.eval", held_out)
-        _eval_interval(recipe)
-    elif recipe.existing_path(held_out):  # for `mindllm eval`
-        recipe.copy("data.eval", held_out)
-
-
-def _eval_interval(recipe: Recipe) -> None:
-    steps, epochs = recipe["eval_step_interval"] or 100, "eval_epoch_interval"
-    if steps > 0:
-        recipe.set("train.eval_every", steps, "eval_step_interval")
-    elif 0 < (recipe[epochs] or 0) < recipe["runner_config.epochs"]:
-        recipe.set("train.eval_every", "epoch", epochs)
-        if recipe[epochs] > 1:
-            recipe.warn(epochs, "the run is evaluated after every epoch.")
 
 
 def _device(recipe: Recipe, cards: int) -> None:
@@ -149,7 +127,7 @@ def _device(recipe: Recipe, cards: int) -> None:
     if size := re.fullmatch(r"(\d+\.?\d*) ?GB", recipe[key] or ""):
         recipe.set("ascend.max_memory_gb", float(size[1]), key)
         if float(size[1]) <= 32:  # bf16 and flash attention came with the second generation
-            newer = recipe[f"{M}compute_dtype"] == "bfloat16" or recipe[f"{M}use_flash_attention"]
+            newer = PRECISIONS[recipe[f"{M}compute_dtype"]] == "bf16" or recipe[f"{M}use_flash_attention"]
             recipe.set("chip", "910B4" if newer else "910A", key)
     elif key in recipe:
         recipe.refuse(key, f"expected a size such as 58GB, found `{recipe[key]:.60}`.")

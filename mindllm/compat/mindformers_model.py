@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 from mindllm import storage
-from mindllm.compat.mindformers_keys import CLASSES, PET, PRECISIONS, M
+from mindllm.compat.mindformers_folder import ModelFolder
+from mindllm.compat.mindformers_keys import CLASSES, DEEPSEEK, PET, PRECISIONS, SWIGLU, M
+from mindllm.compat.mindformers_shape import older_rope, translate_shape
 from mindllm.compat.recipe import Recipe, set_shape
-from mindllm.config.model import RopeScaling
 from mindllm.storage.parsing import layer_pattern
 
 _SOURCES = {
@@ -22,18 +23,52 @@ _BLOOM_DEFAULTS = {"layers": 2, "hidden": 64, "heads": 8, "vocab": 250880}
 _LLAMA_LAYERS = {"query": "wq", "key": "wk", "value": "wv", "output": "wo", "gate": "w1", "up": "w3", "down": "w2"}
 _BLOOM_LAYERS = {"query": "dense1", "key": "dense2", "value": "dense3", "output": "projection"}
 _BLOOM_LAYERS |= {"up": "mapping", "down": "projection"}
+_MEGATRON_LAYERS = dict.fromkeys(("query", "key", "value"), "linear_qkv") | {"output": "linear_proj"}
+_MEGATRON_LAYERS |= {"gate": "linear_fc1", "up": "linear_fc1", "down": "linear_fc2"}
+_LATENT_LAYERS = {"query": "linear_q_up_proj", "key": "linear_kv_up_proj", "value": "linear_kv_up_proj"}
+_FROM_TOKENIZER_JSON = {"llama3tokenizer": ".model", "qwen2tokenizer": "vocab.json"}  # and not from this file
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "eos_token_id")
 
 
-def translate_model(recipe: Recipe, mode: str) -> None:
-    if "model.arch.type" not in recipe:
-        recipe.refuse("model.arch.type", f"this key is required. Choose from {', '.join(CLASSES)}.")
-        return
-    family, scheme = CLASSES[recipe["model.arch.type"]]
+def translate_model(recipe: Recipe, folder: ModelFolder, mode: str, length_key: str) -> int | None:
+    """Returns the number of layers, if it is known."""
+    name = recipe["model.arch.type"] if recipe["use_legacy"] else None
+    is_bloom = name == "BloomLMHeadModel"
+    if name is None:
+        _assume_current_defaults(recipe, folder)
+    length = recipe[length_key] or (1024 if is_bloom else 2048 if name else 4096)
+    if name in (None, DEEPSEEK):
+        layers = translate_shape(recipe, folder, mode, length)
+    else:
+        layers = _shape_of_class(recipe, name, length)
+    recipe.set("data.seq_length", length, length_key)
+    recipe.set("train.precision", PRECISIONS[recipe[f"{M}compute_dtype"]], f"{M}compute_dtype")
+    _token_ids(recipe, is_bloom)
+    _tokenizer(recipe, mode)
+    _generation(recipe, length)
+    if recipe[f"{PET}pet_type"]:
+        _lora(recipe, name)
+    return layers
+
+
+def _assume_current_defaults(recipe: Recipe, folder: ModelFolder) -> None:
+    defaults = {"compute_dtype": "bfloat16", "do_sample": False, "top_k": 50, "eos_token_id": []}
+    for name, value in defaults.items():
+        recipe.assume(M + name, value)
+    for file, names in (("config.json", ("eos_token_id", "pad_token_id")), ("generation_config.json", _SAMPLING)):
+        values = folder.read(file) or {}
+        for name in names:
+            recipe.assume(M + name, values.get(name), folder.place(file))
+    recipe.raise_mistakes()
+
+
+def _shape_of_class(recipe: Recipe, name: str, length: int) -> int:
+    family, scheme = CLASSES[name]
     is_bloom = family == "bloom"
     defaults = _BLOOM_DEFAULTS if is_bloom else _LLAMA_DEFAULTS
-    length = recipe[f"{M}seq_length"] or (1024 if is_bloom else 2048)
     shape = {key: recipe[source] or defaults[key] for key, source in _SOURCES.items()}
-    shape |= {"position_scheme": scheme, "positions": max(length, recipe[f"{M}max_position_embedding"] or 0)}
+    positions = recipe.spelling(f"{M}max_position_embedding", f"{M}max_position_embeddings")
+    shape |= {"position_scheme": scheme, "positions": max(length, recipe[positions] or 0)}
     shape |= _bloom(recipe, shape) if is_bloom else _llama(recipe, shape, length)
     if family == "llama" and recipe[f"{M}qkv_has_bias"]:
         family = "qwen2"
@@ -42,44 +77,18 @@ def translate_model(recipe: Recipe, mode: str) -> None:
     if family != "baichuan2" and not is_bloom:
         shape["head"] = "tied" if recipe[f"{M}tie_word_embeddings"] else "plain"
     set_shape(recipe, family, shape, _SOURCES | {"family": "model.arch.type", "kv_heads": f"{M}n_kv_heads"})
-
-    recipe.set("data.seq_length", length, f"{M}seq_length")
-    recipe.set("train.precision", PRECISIONS[recipe[f"{M}compute_dtype"]], f"{M}compute_dtype")
-    _token_ids(recipe, is_bloom)
-    _tokenizer(recipe, mode)
-    _generation(recipe, length)
-    if recipe[f"{PET}pet_type"]:
-        _lora(recipe, _BLOOM_LAYERS if is_bloom else _LLAMA_LAYERS)
+    return shape["layers"]
 
 
 def _llama(recipe: Recipe, shape: dict[str, Any], length: int) -> dict[str, Any]:
+    recipe.copy("model.init_std", f"{M}init_method_std")
     ffn = recipe[f"{M}intermediate_size"]
     if ffn is None:
         multiplier, multiple = recipe[f"{M}ffn_dim_multiplier"], recipe[f"{M}multiple_of"] or 256
         width = int((multiplier + 0.01) * 4 * shape["hidden"]) if multiplier else 4 * shape["hidden"]  # sic
         ffn = -(-(2 * width // 3) // multiple) * multiple
     found = {"ffn": ffn, "kv_heads": recipe[f"{M}n_kv_heads"] or shape["heads"], "norm_eps": recipe[f"{M}rms_norm_eps"]}
-    return found | (_rope(recipe, length) if shape["position_scheme"] == "rope" else {})
-
-
-def _rope(recipe: Recipe, length: int) -> dict[str, Any]:
-    theta, method, key = recipe[f"{M}theta"], recipe[f"{M}extend_method"], f"{M}scaling_factor"
-    scaling = None  # It is validated with the translated config, where a mistake gets its place.
-    if method == "LLAMA3":
-        names = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        factor, low, high, original = values = [recipe[f"{key}.{name}"] for name in names]
-        if None in values:
-            recipe.refuse(key, f"with LLAMA3, it is a block of {', '.join(names)}.")
-        else:
-            limits = {"low_frequency_factor": low, "high_frequency_factor": high, "original_positions": int(original)}
-            scaling = RopeScaling.model_construct(kind="llama3", factor=factor, **limits)
-    elif method in ("PI", "NTK"):
-        factor = recipe[key] or max(length / (recipe[f"{M}pretrain_seqlen"] or length), 1.0)
-        if method == "NTK":
-            theta *= factor
-        elif factor != 1:
-            scaling = RopeScaling.model_construct(kind="linear", factor=factor)
-    return {"rope_theta": theta, "rope_scaling": scaling}
+    return found | (older_rope(recipe, length) if shape["position_scheme"] == "rope" else {})
 
 
 def _bloom(recipe: Recipe, shape: dict[str, Any]) -> dict[str, Any]:
@@ -89,16 +98,17 @@ def _bloom(recipe: Recipe, shape: dict[str, Any]) -> dict[str, Any]:
         recipe.warn(f"{M}attention_dropout_rate", f"one rate serves every place, and it is {dropout:g}.")
     if activation == "fast_gelu":
         recipe.warn(f"{M}hidden_act", "GELU itself is used, which BLOOM was trained with.")
-    elif activation == "silu":
+    elif activation in SWIGLU:
         recipe.refuse(f"{M}hidden_act", "BLOOM uses GELU. Set it to gelu.")
     return {"ffn": (recipe[f"{M}expand_ratio"] or 4) * shape["hidden"], "kv_heads": shape["heads"]}
 
 
 def _token_ids(recipe: Recipe, is_bloom: bool) -> None:
-    ends, pad = recipe[f"{M}eos_token_id"], recipe[f"{M}pad_token_id"]
+    key = _generating(recipe, "eos_token_id")
+    ends, pad = recipe[key], recipe[f"{M}pad_token_id"]
     ends = ends if isinstance(ends, list) else [ends]
-    recipe.set("generation.stop_ids", ends, f"{M}eos_token_id")
-    recipe.set("data.mindrecord.end_id", next(iter(ends), None), f"{M}eos_token_id")
+    recipe.set("generation.stop_ids", ends, key)
+    recipe.set("data.mindrecord.end_id", next(iter(ends), None), key)
     recipe.set("data.mindrecord.pad_id", (3 if is_bloom else 0) if pad is None else pad)
     recipe.set("data.eod_mask_loss", is_bloom)
 
@@ -107,7 +117,7 @@ def _tokenizer(recipe: Recipe, mode: str) -> None:
     key = "processor.tokenizer.vocab_file"
     path, kind, start = recipe[key], recipe["processor.tokenizer.type"], recipe["processor.tokenizer.add_bos_token"]
     recipe.set("generation.add_start", kind.lower() == "llamatokenizer" if start is None else start)
-    if path and kind.lower() == "llama3tokenizer" and path.endswith(".model"):  # tiktoken's format
+    if path and path.endswith(_FROM_TOKENIZER_JSON.get(kind.lower(), ())):
         path = os.path.join(os.path.dirname(path), "tokenizer.json")
     is_needed = mode == "predict" or recipe.is_overridden(key)
     if path is None or is_needed or storage.may_exist(path):
@@ -116,24 +126,31 @@ def _tokenizer(recipe: Recipe, mode: str) -> None:
         recipe.warn(key, f"there is no {path}. Only generation needs a tokenizer, so the run goes on without it.")
 
 
+def _generating(recipe: Recipe, *names: str) -> str:
+    given = recipe.spelling(*(block + name for block in ("generation_config.", M) for name in names))
+    return given if given in recipe else M + names[0]
+
+
 def _generation(recipe: Recipe, length: int) -> None:
-    if recipe[f"{M}do_sample"]:
-        temperature, top_k, top_p = (recipe[M + name] for name in ("temperature", "top_k", "top_p"))
-        recipe.set("generation.temperature", 1.0 if temperature is None else temperature, f"{M}temperature")
-        recipe.set("generation.top_k", 5 if top_k is None else top_k or None, f"{M}top_k")
-        recipe.set("generation.top_p", None if top_p == 1 else top_p, f"{M}top_p")
-    new_tokens, key = (
-        recipe[f"{M}max_new_tokens"],
-        M + ("max_length" if f"{M}max_length" in recipe else "max_decode_length"),
-    )
+    keys = {name: _generating(recipe, name) for name in _SAMPLING}
+    recipe.copy("generation.repetition_penalty", keys["repetition_penalty"])
+    if recipe[keys["do_sample"]]:
+        temperature, top_k, top_p = (recipe[keys[name]] for name in ("temperature", "top_k", "top_p"))
+        recipe.set("generation.temperature", 1.0 if temperature is None else temperature, keys["temperature"])
+        recipe.set("generation.top_k", 5 if top_k is None else top_k or None, keys["top_k"])
+        recipe.set("generation.top_p", None if top_p == 1 else top_p, keys["top_p"])
+    new_tokens, key = recipe[keys["max_new_tokens"]], _generating(recipe, "max_length", "max_decode_length")
     if new_tokens is None or recipe.is_overridden(key):
         longest = min(recipe[key] or 1024, length)
         recipe.set("generation.max_length", longest, key)
         new_tokens = new_tokens or longest
-    recipe.set("generation.max_new_tokens", new_tokens, f"{M}max_new_tokens")
+    recipe.set("generation.max_new_tokens", new_tokens, keys["max_new_tokens"])
 
 
-def _lora(recipe: Recipe, layers: dict[str, str]) -> None:
+def _lora(recipe: Recipe, model_class: str | None) -> None:
+    layers, head = _BLOOM_LAYERS if model_class == "BloomLMHeadModel" else _LLAMA_LAYERS, "lm_head"
+    if model_class is None:
+        layers, head = _MEGATRON_LAYERS | ({} if recipe[f"{M}mla_qkv_concat"] else _LATENT_LAYERS), "output_layer"
     for name in ("rank", "alpha", "dropout"):
         recipe.copy(f"lora.{name}", f"{PET}lora_{name}")
     key = f"{PET}target_modules"
@@ -143,6 +160,6 @@ def _lora(recipe: Recipe, layers: dict[str, str]) -> None:
         recipe.refuse(key, f"{error}.")
         return
     targets = [target for target, name in layers.items() if pattern.match(name)]
-    if not targets or pattern.match("lm_head"):
-        recipe.refuse(key, f"it must match some of {', '.join(dict.fromkeys(layers.values()))}, and not lm_head.")
+    if not targets or pattern.match(head):
+        recipe.refuse(key, f"it must match some of {', '.join(dict.fromkeys(layers.values()))}, and not {head}.")
     recipe.set("lora.targets", targets, key)

@@ -4,15 +4,16 @@ import math
 import os
 from typing import Any
 
-from mindllm.compat.mindformers_keys import OPTIMIZERS, SCHEDULES, M
+from mindllm.compat.mindformers_keys import DEEPSEEK, LOADER, MIND_LOADER, OPTIMIZERS, PRECISIONS, SCHEDULES, M
 from mindllm.compat.recipe import Recipe
 
 _DEGREES = {"dp": "data_parallel", "mp": "model_parallel", "pp": "pipeline_stage"}
 _PARALLEL_MODES = {"0": "data_parallel", "1": "semi_auto_parallel", "2": "auto_parallel"}
+_PARALLEL_MODES["manual_parallel"] = "semi_auto_parallel"  # as recipes for inference call it
 _NODE_CARDS = 8
 
 
-def translate_layout(recipe: Recipe) -> int:
+def translate_layout(recipe: Recipe, layers: int | None) -> int:
     """Returns the number of cards."""
     micro_batch, (dp, mp, pp) = recipe["runner_config.batch_size"], (1, 1, 1)
     if recipe["use_parallel"]:
@@ -20,10 +21,14 @@ def translate_layout(recipe: Recipe) -> int:
         micro_batch *= recipe["micro_batch_interleave_num"]
         for (native, name), degree in zip(_DEGREES.items(), (dp, mp, pp), strict=True):
             recipe.set(f"parallel.{native}", degree, f"parallel_config.{name}")
-    if mp * pp > 1 and not recipe["parallel.full_batch"]:
+        recipe.copy("parallel.ep", "parallel_config.expert_parallel")
+    if mp * pp > 1 and not recipe["parallel.full_batch"] and not _is_fed_by_dp(recipe):
         recipe.refuse("parallel.full_batch", "ranks that share a model must see the same rows. Set it to True.")
-    if pp > 1 and (offset := recipe[f"{M}offset"]):
-        _stages(recipe, offset, pp)
+    chunks = recipe.spelling(f"{M}pp_interleave_num", f"{M}virtual_pipeline_model_parallel_size")
+    if pp > 1 and not recipe["use_legacy"] and recipe[chunks] > 1:
+        recipe.refuse(chunks, "pipeline stages are not interleaved. Set it to 1, and give `offset` one number a stage.")
+    elif pp > 1 and layers and (offset := recipe[f"{M}offset"]):
+        _stages(recipe, offset, layers, pp)
     count = "parallel_config.micro_batch_num" if pp > 1 else "runner_config.gradient_accumulation_steps"
     recipe.set("train.micro_batch", micro_batch, "runner_config.batch_size")
     source = count if count in recipe else "runner_config.batch_size"
@@ -31,9 +36,9 @@ def translate_layout(recipe: Recipe) -> int:
     return dp * mp * pp
 
 
-def translate_training(recipe: Recipe) -> None:
-    """It comes after the layout."""
-    epochs = _length(recipe)
+def translate_training(recipe: Recipe, epoch_rows: tuple[int | None, str]) -> None:
+    """It comes after the layout. `epoch_rows` are the rows of an epoch, if the recipe says, and the key that does."""
+    epochs = _length(recipe, *epoch_rows)
     _sharding(recipe)
     _recompute(recipe)
     _loss_scale(recipe)
@@ -51,7 +56,7 @@ def translate_training(recipe: Recipe) -> None:
 def _degrees(recipe: Recipe, batch: int) -> tuple[int, tuple[int, int, int]]:
     """The rows of a data-parallel rank, and dp, mp and pp."""
     key, workers = "parallel.parallel_mode", int(os.environ.get("MS_WORKER_NUM", 0))
-    mode = _PARALLEL_MODES.get(recipe[key], recipe[key].lower())
+    mode = _PARALLEL_MODES.get(recipe[key].lower(), recipe[key].lower())
     if mode == "data_parallel":
         return batch, (workers or recipe["parallel_config.data_parallel"], 1, 1)
     dp, mp, pp = (recipe[f"parallel_config.{name}"] for name in _DEGREES.values())
@@ -66,6 +71,12 @@ def _degrees(recipe: Recipe, batch: int) -> tuple[int, tuple[int, int, int]]:
     return batch, (dp, mp, pp)
 
 
+def _is_fed_by_dp(recipe: Recipe) -> bool:
+    """Whether MindFormers shares the rows out over dp alone, and not over all ranks."""
+    is_automatic = not recipe["use_legacy"] or recipe[f"{LOADER}type"] != MIND_LOADER
+    return bool(recipe["parallel.dataset_strategy"]) or is_automatic
+
+
 def _sharding(recipe: Recipe) -> None:
     if not recipe["use_parallel"]:
         return
@@ -77,14 +88,20 @@ def _sharding(recipe: Recipe) -> None:
             recipe.copy("parallel.sequence", key)
 
 
-def _stages(recipe: Recipe, offset: Any, pp: int) -> None:
-    layers, offsets = recipe[f"{M}num_layers"] or 32, offset if isinstance(offset, list) else [offset] * pp
+def _stages(recipe: Recipe, offset: Any, layers: int, pp: int) -> None:
+    offsets = offset if isinstance(offset, list) else [offset] * pp
     if isinstance(offsets[0], list):  # a line for each of the interleaved chunks, which are not kept apart here
         return recipe.warn(f"{M}offset", "stages are not interleaved, so the layers are spread evenly.")
     if len(offsets) != pp:
         return recipe.refuse(f"{M}offset", f"give one number, or one for each of the {pp} stages.")
-    if sum(offsets) == layers % pp:  # from 1.2 on, an offset adds to its stage's even share
-        counts = [layers // pp + offset for offset in offsets]
+    # That class counts the modules of multi-token prediction among the last stage's layers.
+    modules = recipe.peek(f"{M}mtp_depth") or 0 if recipe.peek("model.arch.type") == DEEPSEEK else 0
+    share, left = divmod(layers + modules, pp)
+    if sum(offsets) == left:  # from 1.2 on, an offset adds to its stage's even share
+        counts = [share + offset for offset in offsets]
+        counts[-1] -= modules
+    elif not recipe["use_legacy"]:
+        return recipe.refuse(f"{M}offset", f"{pp} stages of {share} layers leave {left}, so it must add up to that.")
     else:  # before, it moved the number of each layer
         share = max((layers + 1) // pp, 1)
         moved = [layer + offsets[min(layer // share, pp - 1)] for layer in range(layers)]
@@ -93,14 +110,13 @@ def _stages(recipe: Recipe, offset: Any, pp: int) -> None:
     recipe.set("parallel.stage_layers", counts, f"{M}offset")
 
 
-def _length(recipe: Recipe) -> int:
+def _length(recipe: Recipe, rows: int | None, key: str) -> int:
     """Returns the number of epochs."""
-    epochs, key = (
-        recipe["runner_config.epochs"] * recipe["train_dataset.repeat"],
-        "train_dataset.data_loader.num_samples",
-    )
-    if recipe[key]:
-        recipe.set("train.steps", epochs * (recipe[key] // recipe.translated.values["train"]["global_batch"]), key)
+    epochs = recipe["runner_config.epochs"] * recipe["train_dataset.repeat"]
+    if rows is not None:
+        if rows < (batch := recipe.translated.values["train"]["global_batch"]):
+            recipe.refuse(key, f"{rows} rows do not fill a step of {batch}. Raise it.")
+        recipe.set("train.steps", epochs * (rows // batch), key)
     else:
         recipe.set("train.epochs", epochs, "runner_config.epochs")
     recipe.copy("train.drop_remainder", "train_dataset.drop_remainder")
@@ -135,7 +151,7 @@ def _optimizer(recipe: Recipe) -> None:
 
 
 def _loss_scale(recipe: Recipe) -> None:
-    if recipe[f"{M}compute_dtype"] != "float16":
+    if PRECISIONS[recipe[f"{M}compute_dtype"]] != "fp16":
         return
     key = "runner_wrapper.scale_sense"
     initial = key if key in recipe else f"{key}.loss_scale_value"

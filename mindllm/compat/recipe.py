@@ -7,7 +7,7 @@ import difflib
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,11 +65,11 @@ def refused(keys: str, reason: str, unless: tuple[Any, ...] = ()) -> KeyRule:
 
 
 class Table(dict[str, KeyRule]):
-    """The rule of each key of one kind of file."""
+    """The rule of each key of one kind of file. `lists` are the keys that hold a list of blocks, each with a `type`."""
 
-    def __init__(self, kind: str, rules: Iterable[KeyRule]) -> None:
+    def __init__(self, kind: str, rules: Iterable[KeyRule], lists: tuple[str, ...] = ()) -> None:
         super().__init__()
-        self.kind, self.rules = kind, tuple(rules)
+        self.kind, self.rules, self.lists = kind, tuple(rules), lists
         for rule in self.rules:
             for name in rule.names:
                 assert name not in self, name
@@ -90,7 +90,9 @@ def grouped(keys: list[str]) -> str:
 class Recipe:
     """Every key ends up read, listed as having no effect, or refused."""
 
-    def __init__(self, name: str, table: Table, file: Document, overrides: list[Document]) -> None:
+    def __init__(
+        self, name: str, table: Table, file: Document, overrides: list[Document], screen: "Screen | None" = None
+    ) -> None:
         self.name, self.table = name, table
         self.translated = Document()
         self.native: list[Document] = []
@@ -101,26 +103,54 @@ class Recipe:
         self._read: set[str] = set()
         self._mistakes: list[str] = []
         self._overridden: set[str] = set()
+        self._assumed: dict[str, Any] = {}
+        self._unknown: list[tuple[str, str]] = []
         for document in (file, *overrides):
             self.native.append(Document())
             for key, value, place in self._leaves(document, document.values, (), ""):
                 self._values[key], self._places[key] = value, place
                 if document is not file:
                     self._overridden.add(key)
-        self._values = {key: self._typed(key, value) for key, value in self._values.items() if value not in (None, "")}
+        self._values = {key: value for key, value in self._values.items() if value not in (None, "")}
+        if screen:
+            screen(self)
+            self.raise_mistakes()
+        for key, place in self._unknown:
+            self._note(f"{place}: {key}: unknown key. {self._suggestion(key)}")
+        self._values = {key: self._typed(key, value) for key, value in self._values.items()}
         self.raise_mistakes()
 
     def __getitem__(self, key: str) -> Any:
         """The value of a key, else its default."""
         self._read.add(key)
-        return self._values.get(key, self.table[key].default)
+        return self._values.get(key, self._assumed.get(key, self.table[key].default))
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def __iter__(self) -> Iterator[str]:
+        """The keys that are given, in the file's order."""
+        return iter(self._values)
+
+    def spelling(self, *keys: str) -> str:
+        """Of several names for one thing, one that is overridden, else the first that is given, else the first."""
+        return min(keys, key=lambda key: (key not in self, not self.is_overridden(key) and key in self))
+
+    def assume(self, key: str, value: Any, place: str | None = None) -> None:
+        """Another default for a key. `place` is the file that it comes from."""
+        if key not in self and value is not None:
+            self._places |= {key: place} if place else {}
+            self._assumed[key] = self._typed(key, value)
+
     def peek(self, key: str) -> Any:
         """The value of a key, which does not count as read."""
         return self._values.get(key)
+
+    def checked(self, key: str) -> Any:
+        """For a screen: the value of a key, else its default. One of the wrong type is refused at once."""
+        value = self._typed(key, self._values[key]) if key in self else self.table[key].default
+        self.raise_mistakes()
+        return value
 
     def existing_path(self, key: str) -> str | None:
         """The value of a key if it is a URL or a path that exists. Otherwise the key does not count as read."""
@@ -179,7 +209,7 @@ class Recipe:
         for part, name, value in _entries(values):
             key, inner = prefix + name, (*path, part)
             place = _place(document, inner)
-            is_block = isinstance(value, dict) or (key == "callbacks" and _is_list_of_blocks(value))
+            is_block = isinstance(value, dict) or (key in self.table.lists and _is_list_of_blocks(value))
             if is_block and key in self.table.blocks:
                 yield from self._leaves(document, value, inner, f"{key}.")
             elif key in self.table:
@@ -191,8 +221,7 @@ class Recipe:
                 _put(self.native[-1].values, inner, value)
                 self.native[-1].places |= {k: v for k, v in document.places.items() if k[: len(inner)] == inner}
             else:
-                key = brief(key)
-                self._note(f"{place}: {key}: unknown key. {self._suggestion(key)}")
+                self._unknown.append((brief(key), place))
 
     def _suggestion(self, key: str) -> str:
         block, _, name = key.rpartition(".")
@@ -218,12 +247,16 @@ class Recipe:
         return value
 
 
+Screen = Callable[[Recipe], None]
+"""Refuses a file as a whole, before its keys are judged one by one. The values that it sees may be of any type."""
+
+
 def _top(key: str) -> str:
     return key.partition(".")[0]
 
 
 def _entries(values: Any) -> Iterator[tuple[str | int, str, Any]]:
-    """The place, name and value of what a block holds. In the list of callbacks, the name is the `type`."""
+    """The place, name and value of what a block holds. In a list of blocks, the name is the `type`."""
     if isinstance(values, dict):
         yield from ((name, name, value) for name, value in values.items())
     else:

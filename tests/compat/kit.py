@@ -78,6 +78,77 @@ model:
 remote_save_url: Put a URL here.
 """
 
+# A recipe of MindFormers 1.6 and later, but for its model and its data.
+CURRENT = """\
+use_legacy: False
+run_mode: train
+use_parallel: False
+runner_config: {epochs: 2, batch_size: 2}
+optimizer: {type: AdamW, betas: [0.9, 0.95]}
+lr_schedule: {type: ConstantWarmUpLR, learning_rate: 2.e-2, warmup_ratio: 0, total_steps: -1}
+context: {mode: 0, device_target: CPU}
+parallel: {parallel_mode: 1, full_batch: False}
+parallel_config: {data_parallel: 2, model_parallel: 2, pipeline_stage: 2, micro_batch_num: 3}
+"""
+HF_DATA = """\
+train_dataset:
+  data_loader:
+    type: HFDataLoader
+    path: json
+    data_files: tasks.json
+    handler:
+      - {type: take, n: 8}
+      - {type: AlpacaInstructDataHandler, seq_length: 64, padding: False, tokenizer: {trust_remote_code: True}}
+      - {type: PackingHandler, seq_length: 64, pack_strategy: pack}
+"""
+MEGATRON_DATA = """\
+train_dataset:
+  data_loader:
+    type: BlendedMegatronDatasetDataLoader
+    datasets_type: GPTDataset
+    sizes: [25, 0, 0]
+    config: {seq_length: 16, split: "1, 0, 0", eod: 1, pad: -1, data_path: ['1', corpus]}
+"""
+FROM_FOLDER = """\
+pretrained_model_dir: ./base
+model:
+  model_config: {compute_dtype: float32, params_dtype: float32, offset: 0}
+"""
+DEEPSEEK = """\
+callbacks: [{type: TopkBiasBalanceCallback}]
+model:
+  model_config:
+    model_type: deepseek_v3
+    compute_dtype: float32
+    vocab_size: 40
+    hidden_size: 16
+    intermediate_size: 24
+    num_hidden_layers: 3
+    num_attention_heads: 2
+    max_position_embeddings: 64
+    q_lora_rank: 12
+    kv_lora_rank: 10
+    qk_nope_head_dim: 6
+    qk_rope_head_dim: 4
+    v_head_dim: 8
+    position_embedding_type: yarn
+    scaling_factor: 4
+    mscale: 1
+    mscale_all_dim: 1
+    n_routed_experts: 8
+    num_experts_per_tok: 2
+    n_group: 2
+    topk_group: 1
+    moe_intermediate_size: 5
+    first_k_dense_replace: 1
+    routed_scaling_factor: 1.5
+    moe_aux_loss_coeff: 0.002
+    moe_router_load_balancing_type: seq_aux_loss
+    moe_router_bias_update_rate: 0.003
+    mtp_loss_scaling_factor: 0.3
+    initializer_range: 0.01
+"""
+
 _SHAPE = "vocab_size: 64, hidden_size: 32, num_hidden_layers: 1, num_attention_heads: 2"
 ZOO = f"""\
 device_target: CPU

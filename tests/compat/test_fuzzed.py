@@ -13,7 +13,7 @@ from mindllm.api import legacy as operations
 from mindllm.cli import launcher, scripts
 from mindllm.compat.mindformers_keys import MINDFORMERS
 from mindllm.compat.model_zoo import MODEL_ZOO
-from tests.compat.kit import RECIPE, ZOO, M
+from tests.compat.kit import CURRENT, DEEPSEEK, FROM_FOLDER, HF_DATA, MEGATRON_DATA, RECIPE, ZOO, M
 from tests.config.kit import KEYS, any_value, as_override, check_and_plan, yaml_mutator
 from tests.fuzzing import budgets, capped, fuzz, mutants
 
@@ -27,6 +27,7 @@ TUNED = CLUSTER.replace("Baichuan7BV2", "Llama").replace(
 )
 FILES = {
     "old.yaml": ([RECIPE, CLUSTER, TUNED, CLUSTER.replace("Baichuan7BV2ForCausalLM", "BloomLMHeadModel")], MINDFORMERS),
+    "new.yaml": ([CURRENT + DEEPSEEK + MEGATRON_DATA, CURRENT + FROM_FOLDER + HF_DATA], MINDFORMERS),
     "zoo.yaml": ([ZOO, f"{ZOO}run_mode: test\ntest_dataset: a\ntest_data_path: a.json\nckpt_path_doc: b\n"], MODEL_ZOO),
 }
 
@@ -36,6 +37,8 @@ FILES = {
 def test_files(name, cases):
     texts, table = FILES[name]
     Path("a.json").write_text("[[40, 41], []]")
+    Path("base").mkdir()
+    Path("base/config.json").write_text('{"model_type": "qwen3_moe", "num_hidden_layers": 2, "num_experts": 16}')
     for text in texts:
         Path(name).write_text(text)
         check_and_plan(name)
@@ -102,6 +105,9 @@ def test_the_flags_of_the_scripts(monkeypatch, capsys, cases):
             scripts.parse(*case)[0]()
         except SystemExit:
             raise UserError(capsys.readouterr().err) from None
+        finally:  # What `--result_path` wrote must not become a later case's data.
+            for path in set(filter(Path.is_file, Path().iterdir())) - {Path("old.yaml"), Path("zoo.yaml")}:
+                path.unlink()
 
     def dry_run(config, overrides, **options):
         check_and_plan(config, overrides)
