@@ -17,6 +17,14 @@ TOY = (
     "data.seq_length=16 train.steps=3 train.global_batch=8 train.micro_batch=2 optimizer.eps=1e-3"
 )
 
+EIGHT_EXPERTS = "model.experts=8 model.top_k=3"
+QWEN3_MOE = f"model.family=qwen3_moe model.kv_heads=2 {EIGHT_EXPERTS}"
+GLM4_MOE = f"model.family=glm4_moe model.kv_heads=2 model.head_dim=32 {EIGHT_EXPERTS}"
+DEEPSEEK = (
+    f"model.family=deepseek_v3 {EIGHT_EXPERTS} model.expert_groups=4 model.top_groups=2 model.rope_head_dim=16 "
+    "model.v_head_dim=16"
+)
+
 
 def toy(*settings):
     """The config and the architecture of a small Baichuan2, with `settings` applied."""

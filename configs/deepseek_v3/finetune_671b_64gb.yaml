@@ -13,7 +13,7 @@ data:
   mask: segments
 train:
   epochs: 2
-  global_batch: 1024
+  global_batch: 512
   micro_batch: 1
   precision: bf16
   eval_every: 500
@@ -23,5 +23,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 1e-6
   weight_decay: 1e-4
-parallel: {dp: 1}
+parallel: {dp: 16, mp: 8, pp: 4, ep: 128, sequence: true, shard_optimizer: true}
 checkpoint: {every: 500}

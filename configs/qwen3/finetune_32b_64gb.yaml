@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 1e-6
   weight_decay: 1e-4
-parallel: {dp: 1}
+parallel: {mp: 8, pp: 2, stage_layers: [33, 31], sequence: true}
 checkpoint: {every: 500}

@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 2e-6
   weight_decay: 1e-4
-parallel: {dp: 1}
+parallel: {dp: 4, pp: 2, shard_optimizer: true, recompute: selective}
 checkpoint: {every: 500}

@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 1e-6
   weight_decay: 1e-4
-parallel: {dp: 1}
+parallel: {dp: 4, mp: 2, pp: 2, ep: 8, sequence: true, shard_optimizer: true}
 checkpoint: {every: 500}

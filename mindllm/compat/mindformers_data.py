@@ -18,7 +18,7 @@ from mindllm.compat.mindformers_keys import (
     M,
 )
 from mindllm.compat.recipe import Recipe
-from mindllm.formats.huggingface import is_hub_id
+from mindllm.formats.hubs import is_hub_id
 
 _FILES, _HELD_OUT = f"{LOADER}dataset_dir", "eval_dataset.data_loader.dataset_dir"
 _FILE_KINDS = ("json", "csv", "parquet", "arrow", "text")  # which `load_dataset` takes in place of a path

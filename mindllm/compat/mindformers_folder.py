@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from mindllm import storage
-from mindllm.formats import huggingface
+from mindllm.formats import hubs, huggingface
 from mindllm.tokenizers import has_tokenizer
 
 
@@ -13,7 +13,7 @@ class ModelFolder:
 
     def __init__(self, name: str | None) -> None:
         # MindFormers takes no hub ids, and a placeholder such as `path/hf_dir` must not start a download.
-        self.name = f"./{name}" if name and huggingface.is_hub_id(name) else name
+        self.name = f"./{name}" if name and hubs.is_hub_id(name) else name
         self.path = storage.local_path(self.name or "")
         self._files: set[str] = set()
         with suppress(storage.NoAccess):

@@ -154,7 +154,7 @@ class CausalLM(Layer):
 class MTPLayer(Layer):
     """One depth of multi-token prediction: norm(block(W [norm(embedding of the next token); norm(hidden states)]))."""
 
-    def __init__(self, spec: MTPSpec, ctx: BuildContext, prefix: str) -> None:
+    def __init__(self, spec: MTPSpec, ctx: BuildContext, prefix: str, follows_router: bool) -> None:
         super().__init__()
         self.embedding = Embedding(spec.embedding, ctx, f"{prefix}embedding")
         self.token_norm = build_norm(spec.norm, ctx, f"{prefix}token_norm.")
@@ -162,12 +162,13 @@ class MTPLayer(Layer):
         self.weight = ctx.parameters[f"{prefix}merge.weight"]
         self.concat = ctx.op(ops.Concat(1), "sp_tokens hidden, sp_tokens hidden")
         self.merge = ctx.op(ops.MatMul(transpose_b=True), "sp_tokens pair, hidden pair")
-        self.stage = Stage([(prefix, spec.block)], ctx)
+        self.stage = Stage([(prefix, spec.block)], ctx, follows_router)
         self.final_norm = build_norm(spec.norm, ctx, f"{prefix}final_norm.")
 
     def construct(
         self,
         hidden_states: Tensor,
+        earlier_stats: Tensor | None,
         position_ids: Tensor,
         mask_input: Tensor,
         dropout_seeds: Tensor,
@@ -177,5 +178,5 @@ class MTPLayer(Layer):
     ) -> tuple[Tensor, Tensor | None]:
         next_tokens = self.token_norm(self.embedding(next_ids, next_position_ids, dropout_seeds))
         merged = self.merge(self.concat((next_tokens, self.hidden_norm(hidden_states))), self.weight)
-        hidden_states, router_stats = self.stage(merged, None, position_ids, mask_input, dropout_seeds, segment_ids)
-        return self.final_norm(hidden_states), router_stats
+        x, router_stats = self.stage(merged, earlier_stats, position_ids, mask_input, dropout_seeds, segment_ids)
+        return self.final_norm(x), router_stats

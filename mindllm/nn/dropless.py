@@ -117,16 +117,15 @@ class AllExperts(Layer):
 
     def __init__(self, spec: DroplessMoESpec) -> None:
         super().__init__()
-        self.ids = Tensor(np.arange(spec.router.experts, dtype=np.int32))
-        self.up_proj, self.down_proj = ops.MatMul(transpose_b=True), ops.BatchMatMul(transpose_b=True)
+        self.ids = Tensor(np.arange(spec.router.experts, dtype=np.int32).reshape(-1, 1, 1))
+        self.product = ops.BatchMatMul()
         self.halve, self.silu = ops.Split(2, 2), SiLU()
 
     def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        chosen = ops.cast(ops.equal(ops.expand_dims(ids, 2), self.ids), gates.dtype)
-        gates = ops.cast(ops.reduce_sum(chosen * ops.expand_dims(gates, 2), 1), x.dtype)
-        gate, units = self.halve(ops.reshape(self.up_proj(x, ops.reshape(up, (-1, x.shape[1]))), (*gates.shape, -1)))
-        units = self.silu(gate) * units * ops.expand_dims(gates, 2)
-        return ops.reduce_sum(self.down_proj(ops.transpose(units, (1, 0, 2)), down), 0)
+        gates = ops.reduce_sum(ops.cast(ops.equal(ids, self.ids), gates.dtype) * gates, 2)  # [experts, tokens]
+        gate, units = self.halve(self.product(ops.tile(x, (up.shape[0], 1, 1)), up))
+        units = self.silu(gate) * units * ops.cast(ops.expand_dims(gates, 2), x.dtype)
+        return ops.reduce_sum(self.product(units, down), 0)
 
 
 class DroplessMoE(Layer):
@@ -134,10 +133,11 @@ class DroplessMoE(Layer):
         super().__init__()
         self.router, self.split = TopKRouter(spec.router, ctx, f"{prefix}router."), ctx.move("tokens 1 -> sp_tokens 1")
         self.up, self.down = (ctx.parameters[f"{prefix}experts.{name}.weight"] for name in ("up", "down"))
+        is_trained = self.up.requires_grad or self.down.requires_grad
         routed = "sp_tokens hidden, sp_tokens choices, sp_tokens choices"
         self.experts = ctx.local_map(
-            GroupedExperts(spec, ctx) if ctx.kernels.grouped_matmul else AllExperts(spec),
-            f"{routed}, dropless_experts units hidden, dropless_experts hidden units",
+            GroupedExperts(spec, ctx, is_trained) if ctx.kernels.grouped_matmul else AllExperts(spec),
+            f"{routed}, dropless_experts hidden units, dropless_experts units hidden",
         )
         self.shared = MLP(spec.shared, ctx, f"{prefix}shared.") if spec.shared else None
         self.add = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")

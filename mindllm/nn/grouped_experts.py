@@ -16,6 +16,7 @@ from mindllm.runtime._mindspore import (
     MoeTokenUnpermuteGrad,
     Swiglu,
     SwigluGrad,
+    TransposeView,
 )
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.groups import collective
@@ -23,7 +24,6 @@ from mindllm.spec.dropless import DroplessMoESpec
 
 Tensors = tuple[Tensor, ...]
 
-_SWAP = (0, 2, 1)
 _ONE_TENSOR, _BY_ROWS, _BY_INNER_AXIS = 3, 0, 2  # GroupedMatmul's split_item, and its group types
 
 
@@ -81,21 +81,22 @@ class RoutedProducts(Layer):
     MindSpore cannot recompute inside a rank's own code, so the gradient is written out, and does that itself.
     """
 
-    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
+    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext, is_trained: bool) -> None:
         super().__init__()
+        self.is_trained = is_trained
         self.top_k, self.experts, self.recomputes = spec.router.top_k, spec.router.experts, ctx.recomputes
         self.dispatcher = AllToAllDispatcher(spec, ctx) if ctx.mesh.ep > 1 else LocalDispatcher()
         self.permute, self.permute_grad = MoeTokenPermute(), MoeTokenPermuteGrad()
         self.unpermute, self.unpermute_grad = MoeTokenUnpermute(), MoeTokenUnpermuteGrad()
         self.swiglu, self.swiglu_grad, self.count = Swiglu(), SwigluGrad(), ops.UnsortedSegmentSum()
         self.by_rows, self.by_inner_axis = (GroupedMatmul(_ONE_TENSOR, kind) for kind in (_BY_ROWS, _BY_INNER_AXIS))
-        self.transposed = ops.Transpose()  # which the back end makes a view, as the kernel needs
+        self.transposed = TransposeView()  # The kernel needs a view. That has a side effect, which only `bprop` may.
 
     def product(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         return self.by_rows([x], [weights], None, None, None, None, None, ends)[0]
 
     def weight_grad(self, dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-        return self.by_inner_axis([self.transposed(dy, (1, 0))], [x], None, None, None, None, None, ends)[0]
+        return self.by_inner_axis([self.transposed(x, 0, 1)], [dy], None, None, None, None, None, ends)[0]
 
     def plan(self, ids: Tensor) -> tuple[Tensor, Tensors]:
         counts = self.count(ops.ones(ids.shape, ms.float32), ids, self.experts)
@@ -107,9 +108,9 @@ class RoutedProducts(Layer):
     ) -> Tensors:
         sent, places = self.permute(x, ids)
         rows, way_back = self.dispatcher.dispatch(sent, route)
-        wide = self.product(rows, self.transposed(up, _SWAP), ends)
+        wide = self.product(rows, up, ends)
         units = self.swiglu(wide, -1)
-        outputs = self.dispatcher.combine(self.product(units, self.transposed(down, _SWAP), ends), way_back)
+        outputs = self.dispatcher.combine(self.product(units, down, ends), way_back)
         return ops.reshape(outputs, sent.shape), places, rows, wide, units
 
     def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> tuple:
@@ -125,9 +126,11 @@ class RoutedProducts(Layer):
         outputs, places, rows, wide, units = saved
         d_sent, d_gates = self.unpermute_grad(outputs, dout[0], places, gates)
         d_outputs, way_back = self.dispatcher.dispatch(d_sent, route)
-        d_wide = self.swiglu_grad(self.product(d_outputs, down, ends), wide, -1)
-        d_rows = self.dispatcher.combine(self.product(d_wide, up, ends), way_back)
+        d_wide = self.swiglu_grad(self.product(d_outputs, self.transposed(down, 1, 2), ends), wide, -1)
+        d_rows = self.dispatcher.combine(self.product(d_wide, self.transposed(up, 1, 2), ends), way_back)
         d_x = self.permute_grad(ops.reshape(d_rows, d_sent.shape), places, self.top_k)
+        if not self.is_trained:  # The views below would stay in the graph, and keep their operands alive.
+            return d_x, d_gates, ops.zeros_like(ids), ops.zeros_like(up), ops.zeros_like(down)
         d_up, d_down = self.weight_grad(d_wide, rows, ends), self.weight_grad(d_outputs, units, ends)
         return d_x, d_gates, ops.zeros_like(ids), d_up, d_down
 
@@ -139,7 +142,7 @@ class GroupedExperts(Layer):
     which MindSpore cannot compile next to a cell with its own `bprop`.
     """
 
-    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
+    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext, is_trained: bool) -> None:
         super().__init__()
         router, tokens = spec.router, ctx.global_micro_batch_size * ctx.seq_length // ctx.mesh.shards("sp_tokens")
         # Without a gradient, it is enough that each rank gets a row. Decoding then reads few experts' weights.
@@ -150,7 +153,7 @@ class GroupedExperts(Layer):
         self.filler_x, self.filler_gates = (
             Tensor(np.zeros((fillers, width)), ctx.dtype) for width in (router.hidden.size, router.top_k)
         )
-        self.products, self.cut = RoutedProducts(spec, ctx), ops.StridedSlice()
+        self.products, self.cut = RoutedProducts(spec, ctx, is_trained), ops.StridedSlice()
 
     def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
         ids = ops.concat((ops.select(ops.greater(gates, 0.0), ids, self.in_turn), self.filler_ids))

@@ -53,24 +53,25 @@ class LanguageModelLoss(Scored):
         head, mtp = spec.output.head, spec.output.mtp
         super().__init__(spec.output, ctx, ctx.shareable(Loss(head, ctx)))
         self.prefixes = tuple(f"mtp.{depth}." for depth in range(len(mtp)))
-        layers = [MTPLayer(layer, ctx, prefix) for layer, prefix in zip(mtp, self.prefixes, strict=True)]
+        layers, has_routers = [], any(block.has_router for block in spec.blocks)
+        for layer, prefix in zip(mtp, self.prefixes, strict=True):
+            layers.append(MTPLayer(layer, ctx, prefix, has_routers))
+            has_routers |= layer.block.has_router
         self.mtp = nn.CellList(layers, auto_prefix=False)
         self.mtp_heads = nn.CellList([Head(head, ctx, is_repeat=True) for _ in mtp], auto_prefix=False)
         self.mtp_losses = nn.CellList([Loss(head, ctx) for _ in mtp], auto_prefix=False)
-        stats = any(block.has_router for block in spec.blocks) + sum(layer.block.has_router for layer in mtp)
-        self.metrics = MetricsRow(ctx, 1 + len(mtp), stats, is_count) if mtp or stats else None
+        self.metrics = MetricsRow(ctx, 1 + len(mtp) + has_routers, is_count) if mtp or has_routers else None
 
     def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:
         x = self.final_norm(hidden_states)
         losses: tuple[Tensor, ...] = (self.loss(self.head(x), batch["labels"], batch["loss_weights"]),)
-        stats: tuple[Tensor, ...] = () if router_stats is None else (router_stats,)
         shared = (batch["position_ids"], batch["mask_input"], batch["dropout_seeds"], batch["segment_ids"])
         for depth, prefix in enumerate(self.prefixes):
-            x, own_stats = self.mtp[depth](x, *shared, batch[prefix + "input_ids"], batch[prefix + "position_ids"])
-            stats += () if own_stats is None else (own_stats,)
+            following = (batch[prefix + "input_ids"], batch[prefix + "position_ids"])
+            x, router_stats = self.mtp[depth](x, router_stats, *shared, *following)
             logits = self.mtp_heads[depth](x)
             losses += (self.mtp_losses[depth](logits, batch[prefix + "labels"], batch[prefix + "loss_weights"]),)
-        return losses[0] if self.metrics is None else self.metrics(losses, stats, batch["loss_weights"])
+        return losses[0] if self.metrics is None else self.metrics(losses, router_stats, batch["loss_weights"])
 
 
 class MetricsRow(Layer):
@@ -79,25 +80,22 @@ class MetricsRow(Layer):
     MindSpore shards axis 0 of a pipeline's output over dp, so they are returned as [1, N].
     """
 
-    def __init__(self, ctx: BuildContext, losses: int, stats: int, is_count: Sequence[bool]) -> None:
+    def __init__(self, ctx: BuildContext, operands: int, is_count: Sequence[bool]) -> None:
         super().__init__()
         self.view, self.by_sequence = ctx.global_batch_view(), (ctx.batch_size, ctx.seq_length)
         self.is_count = Tensor(np.array([is_count], np.float32)) if any(is_count) else None
         self.sum_over_seq = ctx.op(ops.ReduceSum(keep_dims=True), "batch seq")
         self.at_least = ctx.op(ops.Maximum(), "batch 1, 1 stats")
-        self.join = ctx.op(ops.Concat(1), ", ".join(["batch stats"] * stats)) if stats > 1 else None
         self.weigh = ctx.op(ops.Mul(), "batch stats, batch stats")
         self.sum_over_batch = ctx.reduce(ops.ReduceSum(keep_dims=True), "batch stats -> 1 stats")
-        self.concat = ctx.op(ops.Concat(1), ", ".join(["1 metrics"] * (losses + bool(stats))))
+        self.concat = ctx.op(ops.Concat(1), ", ".join(["1 metrics"] * operands))
 
-    def construct(self, losses: tuple[Tensor, ...], stats: tuple[Tensor, ...], loss_weights: Tensor) -> Tensor:
+    def construct(self, losses: tuple[Tensor, ...], router_stats: Tensor | None, loss_weights: Tensor) -> Tensor:
         metrics = tuple(ops.reshape(loss, (1, 1)) for loss in losses)
-        if stats:
+        if router_stats is not None:
             shares = self.sum_over_seq(ops.reshape(self.view(loss_weights), self.by_sequence), 1)
             weights = shares if self.is_count is None else self.at_least(shares, self.is_count)
-            metrics += (
-                self.sum_over_batch(self.weigh(stats[0] if self.join is None else self.join(stats), weights), 0),
-            )
+            metrics += (self.sum_over_batch(self.weigh(router_stats, weights), 0),)
         return self.concat(metrics)
 
 

@@ -133,6 +133,8 @@ def _with_back_end(
     config: Config, arch: Architecture, ranks: list[RankCost], compiled: list[CompiledRank]
 ) -> tuple[list[RankCost], str]:
     left_out = "The back end's launches, bytes, waits and peak are left out:"
+    if arch.is_dropless and config.parallel.ep > 1:
+        return ranks, f"{left_out} MindSpore cannot run a rank alone when its peers decide how many tokens it gets."
     if reason := why_no_cards(config):
         return ranks, f"{left_out} {reason}."
     try:

@@ -105,8 +105,6 @@ class _Tracer:
         self._graph, self._micro_batches = graph, micro_batches
         self._visits: Counter[str] = Counter()
         self.calls: list[Call] = []
-        lists = {name for node in graph.nodes() if node.operator == "GroupedMatmul" for name in node.inputs[:2]}
-        self._grouped_operands = {name for node in graph.nodes() if node.name in lists for name in node.inputs}
         self._outer = {
             name: _Value([value]) if isinstance(value, Function) else _allocate(graph.types[name], parameter="constant")
             for name, value in graph.constants.items()
@@ -141,8 +139,7 @@ class _Tracer:
                 return _Value(item.content, item.after | first.after)
         kinds = [self._graph.types.get(name) or self._graph.constants.get(name) for name in node.inputs]
         kind = self._graph.types[node.name]
-        is_strided = node.operator == "Transpose" and node.name in self._grouped_operands  # that kernel takes a view
-        if is_strided or (node.operator in VIEWS and (node.operator != "Cast" or kind == kinds[0])):
+        if node.operator in VIEWS and (node.operator != "Cast" or kind == kinds[0]):
             return _Value(first.content, first.after.union(*(operand.waits_for() for operand in operands[1:])))
 
         done = frozenset([len(self.calls)])

@@ -21,6 +21,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "Reshape": np.reshape,
     "StopGradient": lambda x: x,
     "TensorToScalar": lambda x: x.item(),
+    "TransposeExtView": lambda x, first, second, *_: x.swapaxes(first, second),
     "TupleGetItem": lambda items, index: items[index],
     "UpdateState": lambda *_: None,
 }

@@ -28,6 +28,7 @@ RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU
 Swiglu = auto_generate.Swiglu
 SwigluGrad = auto_generate.SwigluGrad
+TransposeView = auto_generate.TransposeExtView
 TupleGetItem = ms.ops.functional.tuple_getitem
 ZerosLike = auto_generate.ZerosLikeExt  # `ops.zeros_like` would be folded into a constant of the full size
 ClearFloatStatus = math_ops.NPUClearFloatStatusV2

@@ -75,9 +75,9 @@ class ParamSpec:
 
     @staticmethod
     def of_dropless_experts(name: str, experts: list[list[TensorSpec]]) -> "ParamSpec":
-        """Along a new first axis, with each expert's own tensors concatenated."""
+        """As [experts, in, out], which the grouped product takes, with each expert's own tensors concatenated."""
         one, tensors = ParamSpec.concatenated(name, experts[0]), tuple(itertools.chain(*experts))
-        return ParamSpec(name, (len(experts), *one.shape), ("dropless_experts", *one.axes), tensors)
+        return ParamSpec(name, (len(experts), *one.shape[::-1]), ("dropless_experts", *one.axes[::-1]), tensors)
 
     @property
     def is_buffer(self) -> bool:

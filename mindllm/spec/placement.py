@@ -98,13 +98,16 @@ class Shard:
         """This rank's values in fp32. Padding rows are zero."""
         values = np.zeros(self.shape, np.float32)
         for name, region, rows in self._spans():
-            values[rows] = source.read(kind, name, region)
+            self._out_first(values)[rows] = source.read(kind, name, region)
         return values
 
     def slices(self, kind: str, values: np.ndarray) -> Iterator[TensorSlice]:
         """This rank's values as parts of logical tensors: the inverse of `read`."""
         for name, region, rows in self._spans():
-            yield TensorSlice(kind, name, region, values[rows])
+            yield TensorSlice(kind, name, region, self._out_first(values)[rows])
+
+    def _out_first(self, values: np.ndarray) -> np.ndarray:
+        return values.swapaxes(1, 2) if self.param.axes[0] == "dropless_experts" else values
 
     def _spans(self) -> Iterator[tuple[str, Region, Any]]:
         """For each logical tensor held: its name, the region of it, and the index of the local rows that hold it."""

@@ -12,6 +12,7 @@ from tests.planning.kit import assert_formulas_hold
 BASE = "model.layers=4 data.seq_length=4096 data.mask=segments train.precision=bf16 train.micro_batch=1"
 SHARDED, SEQUENCE = "parallel.shard_optimizer=true", "parallel.sequence=true"
 SELECTIVE, FULL = "parallel.recompute=selective", "parallel.recompute=full"
+ONE_DENSE = "model.layers=3 model.dense_layers=[0]"
 FIRST_GENERATION = "chip=910A train.precision=fp16 data.seq_length=1024"
 # By name: the model; dp, mp and pp; the global batch; and other settings.
 LAYOUTS = {
@@ -32,6 +33,13 @@ LAYOUTS = {
     "lora_split": ("llama 7b", (2, 2, 1), 2, f"{SEQUENCE} {FULL} lora.dropout=0.1 lora.targets=[query,value,up,down]"),
     "experts": ("gpt_moe 1.3b-32", (8, 1, 1), 32, f"{SHARDED} parallel.ep=4 data.seq_length=2048 train.micro_batch=2"),
     "experts_split": ("gpt_moe 0.35b-64", (2, 2, 1), 2, f"{SEQUENCE} parallel.ep=2 model.top_k=2 data.seq_length=2048"),
+    "dropless": ("qwen3_moe 30b-a3b", (4, 2, 1), 8, f"{SHARDED} {SEQUENCE} parallel.ep=4 model.layers=2"),
+    "dropless_whole": ("qwen3_moe 30b-a3b", (2, 1, 1), 2, f"{FULL} model.layers=2"),
+    "latent": ("deepseek_v3 671b", (4, 4, 2), 8, f"{SHARDED} {SEQUENCE} parallel.ep=16 model.dense_layers=[0,1]"),
+    "latent_recomputed": ("deepseek_v3 671b", (8, 2, 1), 16, f"{SHARDED} {SEQUENCE} {FULL} parallel.ep=8 {ONE_DENSE}"),
+    "latent_lora": ("deepseek_v3 671b", (8, 2, 1), 16, f"{SEQUENCE} parallel.ep=16 {ONE_DENSE} lora.targets=all"),
+    "partial_rope": ("glm4_moe 106b-a12b", (2, 4, 1), 2, f"{SELECTIVE} parallel.ep=8 {ONE_DENSE} model.mtp_depth=1"),
+    "window": ("mistral 7b-v0.1", (2, 2, 1), 2, "data.seq_length=8192 model.layers=2"),
     "further_tokens": ("llama 8b", (2, 1, 2), 4, f"{SHARDED} model.mtp_depth=1"),
 }
 

@@ -4,6 +4,7 @@
     python -m tests.references.make_compiles /tmp/compiles
 
 Compiling takes long, so this reads the reports that those tests leave, whether or not they match the record.
+A recipe with no report keeps its line.
 The record shows that a change moved no count. Make it again only for a change that is meant to move one.
 """
 
@@ -24,5 +25,6 @@ def counts(report):
 
 if __name__ == "__main__":
     reports = [json.loads(path.read_text()) for path in Path(sys.argv[1]).rglob("report.json")]
-    found = {report["recipe"]: counts(report) for report in reports}
+    found = {record["recipe"]: record for record in map(json.loads, COMPILES.read_text().splitlines())}
+    found |= {report["recipe"]: counts(report) for report in reports}
     COMPILES.write_text("".join(json.dumps(found[recipe]) + "\n" for recipe in RECIPES))

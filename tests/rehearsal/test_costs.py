@@ -10,6 +10,7 @@ from mindllm import load_config
 from mindllm.api.job import Job
 from mindllm.families import resolve_architecture
 from mindllm.mesh import Mesh
+from mindllm.planning.estimate import EVEN_LOADS
 from mindllm.rehearsal import compile_report
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.placement import padded_vocab, shards
@@ -118,11 +119,13 @@ def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe
     (tmp_path / "report.json").write_text(json.dumps(report))
     assert report["host_bytes"] < 7e9  # the compiler; its two parents take under 1 GB
     assert all(rank["fits"] for rank in report["ranks"]), report
-    for rank in report["ranks"]:
-        print(f"\n{rank['launches']} launches, and a peak of {rank['allocator_peak_bytes'] / 2**30:.1f} GiB")
-        assert rank["allocator_peak_bytes"] < rank["memory_bytes"]["limit"]
     config = load_config(RECIPES[recipe])
     arch = resolve_architecture(config.model, lora=config.lora)
+    if arch.is_dropless:  # The back end cannot run a rank alone.
+        assert EVEN_LOADS in report["notes"]
+    for rank in [] if arch.is_dropless else report["ranks"]:
+        print(f"\n{rank['launches']} launches, and a peak of {rank['allocator_peak_bytes'] / 2**30:.1f} GiB")
+        assert rank["allocator_peak_bytes"] < rank["memory_bytes"]["limit"]
     assert_formulas_hold(config, arch, report)
     if not (arch.lora or arch.experts):  # the sum written out here is that of dense, full training
         assert_no_redistribution(config, arch, report)

@@ -7,7 +7,7 @@ import pytest
 from mindllm.errors import UserError
 from mindllm.planning import check_layout
 from mindllm.rehearsal.proof import compile_and_replay
-from tests.jobs import toy
+from tests.jobs import DEEPSEEK, GLM4_MOE, QWEN3_MOE, toy
 from tests.rehearsal import matrix
 
 JOBS = list(matrix.covering_jobs())
@@ -31,6 +31,13 @@ EXTRAS = {
     "parallel.shard_accumulators=true",
     "fp32-reduce": "parallel.dp=2 parallel.fp32_reduce=true train.micro_batch=4 parallel.shard_optimizer=true "
     f"{EXPERTS} parallel.ep=2 parallel.mp=2 {SEQUENCE}",
+    "dropless-copies": f"{QWEN3_MOE} parallel.dp=2 parallel.mp=2 parallel.ep=2 parallel.shard_optimizer=true "
+    "parallel.shard_accumulators=true model.shared_experts=1",
+    "dropless-partial-rope": f"{GLM4_MOE} parallel.mp=2 parallel.pp=2 parallel.ep=2 {SEQUENCE} model.mtp_depth=1",
+    "latent-lora": f"{DEEPSEEK} {ADAPTERS} lora.targets=all parallel.mp=2 parallel.ep=2 {SEQUENCE} model.q_lora_rank=0",
+    "window-band": "model.family=mistral model.sliding_window=5 model.rope_scaling.kind=dynamic model.positions=8 "
+    f"model.rope_scaling.factor=4 parallel.mp=2 parallel.dp=2 {SEQUENCE} data.mask=segments data.packing=false",
+    "window-packed": "model.family=mistral model.sliding_window=5 parallel.pp=2 train.precision=bf16",
     "mtp-untied": f"model.mtp_depth=2 {EIGHT_CARDS} train.precision=bf16",
     "mtp-plain-head": "model.family=llama model.mtp_depth=2 parallel.pp=2 train.global_batch=4",
     "frozen-beside-sharded": "train.freeze=[embedding.*,layers.*.mlp.*] parallel.dp=2 parallel.shard_optimizer=true",
