@@ -2,6 +2,7 @@
 
 python benchmarks/checkpoints.py speed [--folder DIR]
 python benchmarks/checkpoints.py memory [--folder DIR]
+python benchmarks/checkpoints.py growth [--folder DIR]
 """
 
 import argparse
@@ -96,11 +97,9 @@ def speed(folder):
         )
 
 
-def memory(folder):
-    """Baichuan2-7B cut to six layers, from Hugging Face to .ckpt and back, by the real command."""
-    arch = replace(SEVEN_B, layers=6)
-    layout = {name: (t.shape, BFLOAT16) for name, t in FAMILIES["baichuan2"].names["hf"].stored_tensors(arch).items()}
-    sizes = [2 * np.prod(shape) / 1e9 for shape, _ in layout.values()]
+def write_source(folder, arch):
+    """Random bf16 weights as a Hugging Face folder. Gives the GB of each tensor."""
+    layout = {name: (t.shape, BFLOAT16) for name, t in FAMILIES[arch.family].names["hf"].stored_tensors(arch).items()}
     if os.fork() == 0:  # a child's peak starts from its parent's, so the parent stays small
         rng = np.random.default_rng(0)
         values = (rng.integers(0x3C00, 0x3F00, shape, np.uint16).view(BFLOAT16) for shape, _ in layout.values())
@@ -108,22 +107,42 @@ def memory(folder):
         os._exit(0)
     os.wait()
     storage.write_json(folder / "source/config.json", describe(arch))
+    return [2 * np.prod(shape) / 1e9 for shape, _ in layout.values()]
+
+
+def convert(folder, source, to):
+    """By the real command. The source is then removed."""
+    (folder / "run.yaml").write_text(f"output_dir: {folder / 'none'}\nmodel: {{weights: {folder / source}}}\n")
+    command = ["-m", "mindllm", "export", "--config", folder / "run.yaml", "--to", to, "--out", folder / to]
+    started, process = time.perf_counter(), subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The export failed.")
+    print(f"to {to}: peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB, {time.perf_counter() - started:.0f} s")
+    storage.remove(folder / source)
+
+
+def memory(folder):
+    """Baichuan2-7B cut to six layers, from Hugging Face to .ckpt and back."""
+    sizes = write_source(folder, replace(SEVEN_B, layers=6))
     print(f"model {sum(sizes):.2f} GB, largest tensor {max(sizes):.2f} GB, bound {2 * max(sizes) + 1:.2f} GB")
-    for source, to in (("source", "mindformers"), ("mindformers", "hf")):
-        (folder / "run.yaml").write_text(f"output_dir: {folder / 'none'}\nmodel: {{weights: {folder / source}}}\n")
-        command = ["-m", "mindllm", "export", "--config", folder / "run.yaml", "--to", to, "--out", folder / to]
-        started, process = time.perf_counter(), subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("The export failed.")
-        print(f"to {to}: peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB, {time.perf_counter() - started:.0f} s")
-        storage.remove(folder / source)
+    convert(folder, "source", "mindformers")
+    convert(folder, "mindformers", "hf")
+
+
+def growth(folder):
+    """Qwen3-30B-A3B cut to 2 GB and to 20 GB. It needs 41 GB of disk."""
+    for layers in (1, 16):
+        sizes = write_source(folder, replace(FAMILIES["qwen3_moe"].smallest, layers=layers, vocab=90_000))
+        print(f"model {sum(sizes):.1f} GB in {len(sizes):,} tensors, the largest of {max(sizes):.2f} GB")
+        convert(folder, "source", "hf")
+        storage.remove(folder / "hf")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["speed", "memory"])
+    parser.add_argument("measure", choices=["speed", "memory", "growth"])
     parser.add_argument("--folder", help="a folder on the disk to measure (default: the temporary one)")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
-        {"speed": speed, "memory": memory}[arguments.measure](Path(scratch))
+        {"speed": speed, "memory": memory, "growth": growth}[arguments.measure](Path(scratch))

@@ -1,7 +1,7 @@
 """The adapter folders of Hugging Face's PEFT."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,8 @@ def write_adapter(weights: Weights, lora: Lora, base: Base, out: Path) -> None:
         tensors[_PREFIX + stored] = weights.tensors[name].read(whole(weights.tensors[name].shape))
     write_safetensors(out / SAFETENSORS, {name: (x.shape, x.dtype) for name, x in tensors.items()}, tensors.values())
     storage.write_json(out / RECORD, {"version": _RECORD_VERSION, "base": base.model_dump()})
-    ranks = {_module(layer, layers, factors): len(a) for layer, (a, _) in factors.items()}
+    modules = [name.removesuffix(".weight") for name in naming.stored_tensors(weights.architecture.bare())]
+    ranks = {_module(layer, modules, factors): len(a) for layer, (a, _) in factors.items()}
     fused = {module: rank for module, rank in ranks.items() if rank != lora.rank}
     config = {
         "peft_type": "LORA",
@@ -193,8 +194,8 @@ def _scale(config: Mapping[str, Any], alpha: float, rank: int) -> float:
     return scale
 
 
-def _module(layer: str, layers: Mapping[str, object], factors: Mapping[str, Factors]) -> str:
-    """The shortest ending that selects no layer without an adapter. GPT-2 has two kinds of `c_proj`."""
+def _module(layer: str, layers: Collection[str], factors: Mapping[str, Factors]) -> str:
+    """The shortest ending that selects no layer without an adapter. GPT-2 has two `c_proj`, and experts have none."""
     parent, name = layer.split(".")[-2:]
     return name if all(other in factors for other in layers if other.endswith(f".{name}")) else f"{parent}.{name}"
 

@@ -91,6 +91,8 @@ def _trained(config: Config, arch: Architecture) -> Iterator[Issue]:
         yield "lora.targets", f"{arch.family}'s feed-forward has no gate, only up and down; remove it"
     patterns = config.train.freeze
     params = placed_params(decoder_spec(arch), Mesh(), patterns).values()
+    if arch.lora and arch.is_dropless and not any(param.is_adapter for param in params):
+        yield "lora.targets", "routed experts take no adapter, and there is no other feed-forward; adapt attention"
     for pattern in patterns:
         if not any(is_frozen(param, [pattern]) for param in params):
             yield "train.freeze", f"{pattern!r} matches no tensor; write, say, 'embedding.*' or 'layers.0.attention.*'"

@@ -20,6 +20,7 @@ import psutil
 import tokenizers
 
 from mindllm import checkpoint, console, virtual
+from mindllm.checkpoint.native import saved_tensors
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError, counted
 from mindllm.formats.arrays import whole
@@ -137,7 +138,8 @@ def _metrics(run: Path) -> list[dict[str, Any]]:
 def _pieces(folder: Path) -> list[TensorSlice]:
     saved = checkpoint.open_checkpoint(folder)
     trained = {name: array.shape for (kind, name), array in saved.moments.items() if kind == FIRST_MOMENT}
-    return [*whole_pieces(saved, trained, WEIGHTS), *whole_pieces(saved, trained, FIRST_MOMENT)]
+    buffers = {name: it.shape for name, it in saved_tensors(saved.architecture).items() if it.role == "buffer"}
+    return [*whole_pieces(saved, trained | buffers, WEIGHTS), *whole_pieces(saved, trained, FIRST_MOMENT)]
 
 
 def write_sample_job(config: Config, arch: Architecture, folder: Path) -> Config:

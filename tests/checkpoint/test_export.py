@@ -1,4 +1,5 @@
 import json
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,18 +9,20 @@ import pytest
 from safetensors.numpy import load_file
 
 import mindllm
-from mindllm.checkpoint import Saver, export, open_weights
+from mindllm.checkpoint import Saver, export, open_start, open_weights
 from mindllm.config import Config
-from mindllm.config.model import ModelConfig
+from mindllm.config.model import LoraConfig, ModelConfig
 from mindllm.errors import RunError, UserError
-from mindllm.families import resolve_architecture
+from mindllm.families import FAMILIES, resolve_architecture
 from mindllm.formats import ckpt
 from mindllm.formats.arrays import BFLOAT16
 from mindllm.spec.params import WEIGHTS
 from mindllm.tokenizers import load_tokenizer, train_tokenizer
 from tests.checkpoint.test_mindformers import baichuan_tensors, cpm_tensors
+from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import (
     MODELS,
+    OPTIONS,
     REFERENCES,
     RandomState,
     assert_identical,
@@ -29,6 +32,9 @@ from tests.checkpoint.toys import (
     open_toy,
     rank_slices,
     save,
+    save_adapter,
+    toy_config,
+    toy_folder,
 )
 
 
@@ -42,16 +48,50 @@ def convert(tmp_path, weights, to, out="out", model=None, **settings):
 
 
 def convert_toy(tmp_path, name, to, **keys):
-    return convert(tmp_path, REFERENCES / "models" / name, to, model=model_block(name, **keys))
+    return convert(tmp_path, toy_folder(name), to, model=model_block(name, **keys))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS + OPTIONS)
 def test_every_family_comes_back_bit_for_bit(tmp_path, name):
     """Through each of its formats, with no `model` keys after the first step."""
-    folder = convert_toy(tmp_path, name, "hf" if name == "gpt2" else "mindformers")
+    arch = open_toy(name).architecture
+    folder = convert_toy(tmp_path, name, "mindformers" if "mindformers" in FAMILIES[arch.family].names else "hf")
     back = convert(tmp_path, folder, "hf", "back")
-    assert_identical(load_file(back / "model.safetensors"), load_file(REFERENCES / f"models/{name}/model.safetensors"))
-    assert open_weights(str(back), ModelConfig()).architecture == open_toy(name).architecture
+    stored = {key: x for key, x in load_file(toy_folder(name) / "model.safetensors").items() if x.size}
+    assert_identical(load_file(back / "model.safetensors"), stored)
+    assert open_weights(str(back), ModelConfig()).architecture == arch
+
+
+@pytest.mark.ci
+def test_transformers_loads_each_option_from_a_config_of_ours_alone(torch_python, tmp_path):
+    requests, expected = [], []
+    for name in OPTIONS:
+        (tmp_path / name).mkdir()
+        out = convert(tmp_path, save(tmp_path / name, open_toy(name)), "hf", f"{name}.hf")
+        expected.append(load_file(toy_folder(name) / "expected.safetensors"))
+        requests.append([str(out), None, expected[-1]["input_ids"].tolist()])
+    answer = subprocess.check_output(
+        [torch_python, REFERENCES / "peft_logits.py"], input=json.dumps(requests), text=True
+    )
+    for name, found, wanted in zip(OPTIONS, json.loads(answer), expected, strict=True):
+        np.testing.assert_allclose(found, wanted["logits"], rtol=0, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.ci
+def test_peft_loads_adapters_on_latent_attention_and_beside_experts(torch_python, tmp_path):
+    requests, ours, ids = [], [], np.arange(12)[None]
+    for name in ("deepseek_v3", "deepseek_v3-plain", "qwen3_moe", "glm4_moe", "mistral"):
+        config = toy_config(name, LoraConfig(rank=2, alpha=0.02, targets="all"))
+        (adapter := tmp_path / name).mkdir()
+        job = [f"lora.weights={save_adapter(adapter, config)}", f"output_dir={tmp_path}/run"]
+        mindllm.export(config, job, to="peft", out=tmp_path / f"{name}.peft")
+        requests.append([str(toy_folder(name)), f"{tmp_path}/{name}.peft", ids.tolist()])
+        ours.append(logits_of(open_start(toy_config(name, LoraConfig(weights=str(adapter)))), ids))
+    answer = subprocess.check_output(
+        [torch_python, REFERENCES / "peft_logits.py"], input=json.dumps(requests), text=True
+    )
+    for request, found, wanted in zip(requests, json.loads(answer), ours, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4, err_msg=request[0])
 
 
 @pytest.mark.parametrize(("name", "expected"), [("cpm", cpm_tensors), ("baichuan2_rope", baichuan_tensors)])

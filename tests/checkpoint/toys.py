@@ -1,12 +1,15 @@
 """Toy models and helpers that the checkpoint tests share."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from mindllm.checkpoint import InitialState, open_start, open_weights, write_manifest, write_part
+from mindllm.checkpoint.native import saved_tensors
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.model import ModelConfig
@@ -44,6 +47,28 @@ def copy_toy(name, tmp_path, kind=None):
     return shutil.copytree(REFERENCES / kind / name if kind else toy_folder(name), tmp_path / name)
 
 
+def edit_config(folder, **keys):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | keys))
+
+
+def deepseek_with_module(folder, **keys):
+    """The toy, with a module of multi-token prediction as DeepSeek stores its own. Gives all its tensors."""
+    tensors, random = load_file(toy_folder("deepseek_v3") / "model.safetensors"), np.random.default_rng(0)
+    shapes = {name.removeprefix("model.layers.1."): x.shape for name, x in tensors.items() if ".layers.1." in name}
+    shapes |= {f"{norm}.weight": (14,) for norm in ("enorm", "hnorm", "shared_head.norm")} | {
+        "eh_proj.weight": (14, 28)
+    }
+    module = {name: random.normal("norm" in name, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+    module |= {"embed_tokens.weight": tensors["model.embed_tokens.weight"]}
+    module |= {"shared_head.head.weight": tensors["lm_head.weight"]}
+    tensors |= {f"model.layers.2.{name}": values for name, values in module.items()}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    shutil.copy(toy_folder("deepseek_v3") / "config.json", folder)
+    edit_config(folder, **keys)
+    return tensors
+
+
 def contents(source, kinds=(WEIGHTS,)):
     specs = logical_tensors(source.architecture)
     return {(kind, name): source.read(kind, name, spec.whole) for kind in kinds for name, spec in specs.items()}
@@ -69,7 +94,8 @@ class RandomState:
 
 def rank_slices(source, parallel=None, rank=0):
     held = shards(decoder_spec(source.architecture), Mesh.of(parallel or ParallelConfig()), rank)
-    held = [shard for shard in held if shard.is_first_replica and (shard.param.trained or shard.param.is_buffer)]
+    saved = saved_tensors(source.architecture)
+    held = [shard for shard in held if shard.is_first_replica and shard.param.stored_as[0].name in saved]
     return [tensor for shard in held for kind in STATE_KINDS for tensor in shard.slices(kind, shard.read(source, kind))]
 
 

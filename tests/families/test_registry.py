@@ -40,6 +40,19 @@ def resolve(stored=None, tokenizer_vocab=None, **keys):
         ("qwen3", "8b", 8_190_735_360),
         ("qwen3", "14b", 14_768_307_200),
         ("qwen3", "32b", 32_762_123_264),
+        ("qwen2", "3b", 3_085_938_688),
+        ("qwen2", "14b", 14_770_033_664),
+        ("qwen2", "32b", 32_763_876_352),
+        ("qwen3_moe", "30b-a3b", 30_532_122_624),
+        ("qwen3_moe", "235b-a22b", 235_093_634_560),
+        ("qwen3_moe", "480b-a35b", 480_154_875_392),
+        ("deepseek_v3", "671b", 671_026_419_200),
+        ("mistral", "7b", 7_248_023_552),
+        ("mistral", "7b-v0.1", 7_241_732_096),
+        ("mistral", "12b", 12_247_782_400),
+        ("mistral", "22b", 22_247_282_688),
+        ("mistral", "24b", 23_572_403_200),
+        ("mistral", "123b", 122_610_069_504),
         ("bloom", "560m", 559_214_592),
         ("bloom", "1b1", 1_065_314_304),
         ("bloom", "1b7", 1_722_408_960),
@@ -50,6 +63,12 @@ def resolve(stored=None, tokenizer_vocab=None, **keys):
 )
 def test_presets_have_the_published_parameter_counts(family, size, published):
     assert parameter_count(resolve(family=family, size=size)) == published
+
+
+@pytest.mark.parametrize(("size", "published"), [("106b-a12b", 110_468_824_832), ("355b-a32b", 358_337_791_296)])
+def test_glms_files_count_their_module_with_its_own_two_tables(size, published):
+    arch = resolve(family="glm4_moe", size=size, mtp_depth=1)
+    assert parameter_count(arch) + 2 * arch.vocab * arch.hidden == published
 
 
 def test_keys_without_a_preset_take_the_familys_defaults():
@@ -75,6 +94,11 @@ def test_keys_override_a_preset_and_what_follows_from_them():
         ({"family": "cpm", "size": "small", "heads": 7}, r"heads \(7\) must divide"),
         ({"family": "cpm", "size": "small", "kv_heads": 5}, r"kv_heads \(5\) must divide"),
         ({"family": "baichuan", "size": "7b", "hidden": 96}, "even head size"),
+        ({"family": "qwen3", "size": "8b", "expert_ffn": 8}, "model.expert_ffn: qwen3 has no dropless experts"),
+        ({"family": "qwen3_moe", "size": "30b-a3b", "capacity_factor": 2}, "has no experts with a capacity"),
+        ({"family": "qwen3_moe", "size": "30b-a3b", "kv_lora_rank": 8}, "choose deepseek_v3"),
+        ({"family": "gpt_moe", "size": "small", "top_k": 3}, "at most 2 experts"),
+        ({"family": "deepseek_v3", "size": "671b", "top_groups": 9}, "more than the 8 groups"),
         ({"family": "cpm", "size": "small", "tokenizer_vocab": 30001}, "Set model.vocab to 30001"),
     ],
 )

@@ -4,7 +4,7 @@ from mindllm.config.cluster import FusedConfig
 from mindllm.planning import check_layout
 from mindllm.planning.chips import chip_of_soc, find_chip
 from mindllm.planning.kernels import execution
-from tests.jobs import toy
+from tests.jobs import DEEPSEEK, QWEN3_MOE, toy
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,10 @@ from tests.jobs import toy
         ("parallel.dp=2 parallel.ep=2", "parallel.ep", "baichuan2 has no experts"),
         ("model.family=gpt_moe model.experts=6 parallel.dp=4 parallel.ep=4", "parallel.ep", "choose 1 or 2"),
         ("model.family=cpm lora.targets=[gate]", "lora.targets", "no gate"),
+        (f"{QWEN3_MOE} lora.targets=[up,down]", "lora.targets", "routed experts take no adapter"),
+        (f"{QWEN3_MOE} parallel.mp=2 parallel.ep=4", "parallel.ep", "dp x mp (2) and the 8 experts; choose 1 or 2"),
+        (f"{DEEPSEEK} model.experts=24 parallel.dp=6 parallel.mp=4 parallel.ep=6", "parallel.ep", "sequence: true"),
+        (f"{QWEN3_MOE} chip=910A train.precision=fp16", "chip", "choose a 910B"),
         ("chip=H100", "chip", "910B2"),
         ("model.family=cpm data.seq_length=2048", "data.seq_length", "1024 learned positions"),
         ("parallel.pp=2 train.freeze=[embedding.*,layers.0.*]", "train.freeze", "stage 0"),

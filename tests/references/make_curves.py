@@ -41,6 +41,11 @@ RUNS = {
     "llama": ("models/llama_biased", "data.loss_average=sample"),
     "llama_lora": ("models/llama_tied", f"lora.weights={REFERENCES / 'adapters/llama_tied'}"),
     "qwen2": ("models/qwen2", "data.reset_attention_mask=false data.reset_position_ids=false"),
+    "qwen3": ("models/qwen3", ""),
+    "qwen3_moe": ("options/qwen3_moe", "model.balance_loss=0.1"),
+    "deepseek_v3": ("options/deepseek_v3", "model.mtp_depth=1 model.bias_update_rate=0.01"),
+    "glm4_moe": ("options/glm4_moe", "parallel.recompute=full"),
+    "mistral": ("options/mistral", "data.mask=segments"),
 }
 
 

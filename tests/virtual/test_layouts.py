@@ -4,7 +4,7 @@ import pytest
 
 from mindllm.rehearsal import proof
 from mindllm.rehearsal.launches import Launches, launch_and_compare
-from tests.jobs import toy
+from tests.jobs import GLM4_MOE, toy
 
 SEQUENCE = "parallel.mp=2 parallel.sequence=true"
 EXPERTS = "model.family=gpt_moe parallel.dp=2 parallel.ep=2"
@@ -29,6 +29,10 @@ CASES = {
     "train.precision=bf16",
     "qwen3-pp": f"{QWEN3} parallel.pp=2 parallel.mp=2 parallel.recompute=full model.rope_scaling.kind=yarn "
     "model.rope_scaling.factor=4",
+    "qwen3-dp": f"{QWEN3} parallel.dp=2 parallel.shard_optimizer=true",
+    "mistral-band": "model.family=mistral model.sliding_window=5 model.rope_scaling.kind=dynamic model.positions=8 "
+    "model.rope_scaling.factor=4 train.precision=bf16 data.mask=segments data.packing=false",
+    "glm4_moe-lora": f"{GLM4_MOE} lora.targets=all parallel.dp=2 train.precision=fp16",
     "qwen2-sequence": f"model.family=qwen2 model.kv_heads=2 {SEQUENCE} train.precision=bf16 chip=910C "
     "data.packing=false data.mask=segments",
 }
