@@ -46,3 +46,7 @@ def test_only_the_runtime_knows_the_partitioner():
     sources = {path: path.read_text() for path in Path(mindllm.__file__).parent.rglob("*.py")}
     users = {path: text for path, text in sources.items() if re.search(r"(import|from) mindspore", text)}
     assert {path.parent.name for path, text in users.items() if re.search(names, text)} == {"runtime"}
+
+
+def test_a_morph_still_keeps_its_function_where_we_put_ours():
+    assert "self.__morph_fn__ = fn" in inspect.getsource(pkgutil.resolve_name("mindspore.ops:Morph"))

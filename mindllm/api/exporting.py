@@ -17,10 +17,10 @@ from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import Weights
 from mindllm.checkpoint.export import as_llama, check_target, export_adapter, export_weights
 from mindllm.checkpoint.resolve import stored_architecture
-from mindllm.checkpoint.transforms import in_stored_dtype, main_dtype, merged
+from mindllm.checkpoint.transforms import fold_router_scale, in_stored_dtype, main_dtype, merged
 from mindllm.data.chat import chat_format
 from mindllm.errors import RunError, UserError
-from mindllm.families import resolve_architecture
+from mindllm.families import find_family, resolve_architecture
 from mindllm.families.family import Format
 from mindllm.formats.companions import Prompting
 from mindllm.formats.weights import naming_for
@@ -140,6 +140,9 @@ def _export_tensors(
     elif to == "llama":
         export_weights(in_stored_dtype(as_llama(weights), stored), prompting, "hf", out)
     else:
+        arch, family = weights.architecture, find_family(weights.architecture.family)
+        if arch.router_scale != 1 and "router_scale" not in family.from_hf(family.to_hf(arch)):
+            weights = fold_router_scale(weights)
         export_weights(in_stored_dtype(weights, stored), prompting, to, out)
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 import numpy as np
@@ -76,6 +77,23 @@ def merged(weights: Weights) -> Weights:
             base, a, b = (weights.tensors[f"{linear}.{part}"] for part in ("weight", "lora_a", "lora_b"))
             tensors[f"{linear}.weight"] = _Merged(base, a, b, lora.scale)
     return Weights(architecture=arch, folder=weights.folder, tensors=tensors)
+
+
+def fold_router_scale(weights: Weights) -> Weights:
+    """The same model with a scale of 1, for a config.json that has no key for it."""
+    arch = weights.architecture
+    logger.info("Folding the router's scale of %g into the experts' weights.", arch.router_scale)
+    downs = (name for name in weights.tensors if fnmatchcase(name, "*.experts.*.down.weight"))
+    tensors = {**weights.tensors, **{name: _Times(weights.tensors[name], arch.router_scale) for name in downs}}
+    return replace(weights, architecture=replace(arch, router_scale=1.0), tensors=tensors)
+
+
+@dataclass(frozen=True)
+class _Times(View):
+    factor: float
+
+    def read(self, region: Region) -> np.ndarray:
+        return (self.source.read(region).astype(np.float32) * np.float32(self.factor)).astype(self.dtype)
 
 
 def adapted_linears(weights: Weights, within: Architecture) -> list[str]:

@@ -164,8 +164,8 @@ class Lora(Section):
     dropout: BelowOne = 0.0
     """Dropout on an adapter's input."""
     targets: tuple[Target, ...] = Field(("query", "key", "value", "output"), min_length=1)
-    """The linear layers that get an adapter: attention's four, and the dense feed-forward's `gate`, `up` and `down`.
-    `all` is every one, and transformers' names, such as `q_proj`, are understood."""
+    """The linear layers that get an adapter: attention's four, and a dense or shared feed-forward's `gate`, `up`
+    and `down`. `all` is every one, and transformers' names, such as `q_proj`, are understood."""
     modules_to_save: tuple[Literal["embedding", "head"], ...] = ()
     """Tables that are trained in full beside the adapters, and saved with them. New tokens need both."""
 

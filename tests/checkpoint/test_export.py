@@ -62,6 +62,13 @@ def test_every_family_comes_back_bit_for_bit(tmp_path, name):
     assert open_weights(str(back), ModelConfig()).architecture == arch
 
 
+def test_a_router_scale_that_qwens_config_cannot_hold_is_folded_in(tmp_path):
+    weights, ids = open_toy("qwen3_moe"), np.arange(9)[None]
+    scaled = replace(weights, architecture=replace(weights.architecture, router_scale=1.5))
+    exported = open_weights(str(convert_toy(tmp_path, "qwen3_moe", "hf", router_scale=1.5)), ModelConfig())
+    np.testing.assert_allclose(logits_of(exported, ids), logits_of(scaled, ids), rtol=0, atol=1e-5)
+
+
 @pytest.mark.ci
 def test_transformers_loads_each_option_from_a_config_of_ours_alone(torch_python, tmp_path):
     requests, expected = [], []
