@@ -21,11 +21,7 @@ _SHARDED = {
 }
 _REPLICATED = [
     *["1", "hidden", "pair", "head_dim", "rank", "units", "positions"],  # pair: 2 x hidden; rank: LoRA's
-    *[
-        "latent",
-        "halves",
-        "groups",
-    ],  # latent: a compressed width; halves: of RoPE's pairs; groups: of experts
+    *["latent", "halves", "groups"],  # latent: a compressed width; halves: of RoPE's pairs; groups: of experts
     *["seq", "queries", "keys", "index", "rank_tokens"],  # index: a scatter's coordinates; rank_tokens: one dp rank's
     *["routes", "choices", "slots", "sources", "counts", "stats"],  # routes: all experts, as a router sees them
     *["metrics", "scores", "micro_batches", "all_tokens"],  # all_tokens: those of every dp rank

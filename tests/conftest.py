@@ -62,9 +62,9 @@ def free_port():
 def cli():
     """Run `mindllm` in a process of its own and check its exit code. With `--json`, `.json` is what it printed."""
 
-    def run(*arguments, code=0, program=("-m", "mindllm"), **options):
+    def run(*arguments, code=0, program=("-m", "mindllm"), timeout=900, **options):
         command = [sys.executable, *map(str, (*program, *arguments))]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
         assert done.returncode == code, done.stdout + done.stderr
         done.json = json.loads(done.stdout) if "--json" in arguments and done.stdout else None
         return done

@@ -15,8 +15,7 @@ from mindllm import checkpoint, console, host, storage
 from mindllm.api.inference import inference_job
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import Weights
-from mindllm.checkpoint.export import as_llama, check_target, export_adapter, export_weights
-from mindllm.checkpoint.resolve import stored_architecture
+from mindllm.checkpoint.export import as_llama, check_target, export_adapter, export_weights, with_untrained_modules
 from mindllm.checkpoint.transforms import fold_router_scale, in_stored_dtype, main_dtype, merged
 from mindllm.data.chat import chat_format
 from mindllm.errors import RunError, UserError
@@ -29,7 +28,7 @@ from mindllm.rehearsal.processes import run_apart
 from mindllm.result import Result
 from mindllm.runtime.setup import start_cpu
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import logical_tensors, parameter_count
+from mindllm.spec.decoder import parameter_count
 from mindllm.spec.execution import Execution
 from mindllm.tokenizers import Tokenizer
 
@@ -64,7 +63,7 @@ def export(
     tokenizer = None if to == "mindir" else job.tokenizer_if_any(stored)
     prompting = _prompting(job, tokenizer, stored.folder) if tokenizer else None
     keeps_mtp = to == "hf" and bool(naming_for(stored.architecture.bare(), "hf").mtp_copies)
-    stored = _with_untrained_modules(job, stored) if keeps_mtp else stored
+    stored = with_untrained_modules(stored, job.config.model) if keeps_mtp else stored
     weights, origin = stored if to == "peft" else _merged(job, stored, keeps_mtp), storage.address(stored.folder)
     notes, fields = [], dict[str, object](out=str(out), weights=origin)
     with storage.new_folder(out, last="adapter_config.json" if to == "peft" else "config.json") as folder:
@@ -105,22 +104,6 @@ def _merged(job: Job, stored: Weights, keeps_mtp: bool) -> Weights:
     return replace(weights, architecture=arch)
 
 
-def _with_untrained_modules(job: Job, stored: Weights) -> Weights:
-    """The modules of multi-token prediction that a run left out come from the weights that it began with."""
-    model, arch = job.config.model, stored.architecture
-    declared = stored_architecture(model.weights, model) if model.weights else None
-    if not (model.weights and declared and declared.mtp_depth > arch.mtp_depth):
-        return stored
-    start = checkpoint.open_weights(model.weights, model)
-    if start.architecture.mtp_depth <= arch.mtp_depth:
-        return stored
-    logger.info("The run left out modules of multi-token prediction, so the export has those of %s.", model.weights)
-    deeper = replace(arch, mtp_depth=start.architecture.mtp_depth)
-    added = logical_tensors(start.architecture).keys() - logical_tensors(arch).keys()
-    tensors = {**stored.tensors, **{name: start.tensors[name] for name in added}}
-    return replace(stored, architecture=deeper, tensors=tensors)
-
-
 def _prompting(job: Job, tokenizer: Tokenizer, folder: Path) -> Prompting:
     """A mere conversion gains no chat template."""
     data, chat = job.chat_data(folder), None
@@ -150,6 +133,8 @@ def _export_graph(job: Job, weights: checkpoint.Weights, out: Path) -> Path:
     config, arch, world = job.config, job.architecture_of(weights), job.start()
     if world.size > 1:
         raise UserError("A MindIR file holds the graph of one device. Start this export without msrun.")
+    if arch.positions < min(config.data.seq_length, arch.context):
+        raise UserError(f"Dynamic RoPE would count a MindIR row's padding. Set data.seq_length={arch.positions}.")
     from mindllm.inference.mindir import export_mindir
 
     run = Execution(precision=config.train.precision, seq_length=config.data.seq_length)

@@ -12,10 +12,11 @@ import numpy as np
 
 from mindllm import console, storage
 from mindllm.checkpoint.native import saved_tensors
-from mindllm.checkpoint.resolve import open_weights
+from mindllm.checkpoint.resolve import open_weights, recorded_run, stored_architecture
 from mindllm.checkpoint.transforms import adapt, adapted_linears, main_dtype
 from mindllm.config.model import ModelConfig
 from mindllm.errors import RunError, UserError, listed
+from mindllm.families import find_family
 from mindllm.families.family import Format
 from mindllm.families.naming import StoredTensor
 from mindllm.formats import peft
@@ -31,7 +32,7 @@ from mindllm.formats.huggingface import (
 from mindllm.formats.safetensors import write_safetensors
 from mindllm.formats.weights import Weights, naming_for
 from mindllm.spec.architecture import NOT_EXPORTED
-from mindllm.spec.decoder import decoder_spec
+from mindllm.spec.decoder import decoder_spec, logical_tensors
 from mindllm.spec.params import Region
 
 logger = logging.getLogger(__name__)
@@ -95,6 +96,31 @@ def export_adapter(weights: Weights, prompting: Prompting | None, out: Path) -> 
             logger.warning(
                 "PEFT stops where the base does, which is not enough. Pass eos_token_id=%s to generate().", stop_ids
             )
+
+
+def with_untrained_modules(weights: Weights, model: ModelConfig) -> Weights:
+    """A run that left out the modules of multi-token prediction gets those of the weights that it began with."""
+    arch, run = weights.architecture, recorded_run(weights.folder)
+    source = storage.parse_json(exported_files(weights.folder, None)[0].get(CONFIG, b"{}"))
+    if not (run and source and find_family(arch.family).from_hf(source)["mtp_depth"] > arch.mtp_depth):
+        return weights
+    causes = []
+    for name in filter(None, (run.get("settings", {}).get("model.weights"), model.weights)):
+        try:
+            if stored_architecture(name, model) is None:  # An export starts no download for this.
+                raise UserError(f"{name} is not on this machine.")
+            start = open_weights(name, model)
+        except UserError as error:
+            causes.append(str(error))
+            continue
+        deeper = replace(arch, mtp_depth=max(arch.mtp_depth, start.architecture.mtp_depth))
+        wanted, found = (logical_tensors(replace(it, lora=None)) for it in (deeper, start.architecture))
+        if deeper != arch and all(found.get(key) == wanted[key] for key in wanted if key.startswith("mtp.")):
+            logger.info("The run left out multi-token prediction, so the export has the module of %s.", name)
+            return replace(weights, architecture=deeper, tensors={**start.tensors, **weights.tensors})
+    if causes:
+        logger.warning("The export lacks the module of multi-token prediction that the run left out. %s", causes[0])
+    return weights
 
 
 def as_llama(weights: Weights) -> Weights:

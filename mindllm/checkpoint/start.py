@@ -196,6 +196,11 @@ def _checkpoint_with_base(checkpoint: Weights, config: Config) -> Weights:
     else:
         model = config.model if config.model.weights else config.model.model_copy(update={"family": arch.family})
         stored = adapt(_find_base(base, model, checkpoint.folder), ModelConfig(vocab=arch.vocab, head=arch.head))
+    if stored.architecture.mtp_depth < arch.mtp_depth:
+        raise UserError(
+            f"The adapter in {checkpoint.folder} was trained with a module of multi-token prediction, which "
+            f"{stored.folder} lacks. Name the weights that it was trained on, {base}, in model.weights."
+        )
     tensors = {**stored.tensors, **checkpoint.tensors}
     shapes = {name: array.shape for name, array in tensors.items()}
     if any(shapes.get(name) != spec.shape for name, spec in logical_tensors(arch.bare()).items()):

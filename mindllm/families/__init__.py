@@ -80,6 +80,8 @@ def resolve_architecture(
     given = {key: value for key, value in model if key in Architecture.__dataclass_fields__ and value is not None}
     arch = _from_keys(model, given, tokenizer_vocab) if stored is None else _from_stored(model, given, stored)
     _check_keys(given, find_family(arch.family))
+    if max(model.dense_layers or [0]) >= arch.layers:
+        raise UserError(f"model.dense_layers: the model's layers are numbered 0 to {arch.layers - 1}. Remove the rest.")
     if lora is not None:  # a stored adapter keeps its own shape
         targets, tables = tuple(sorted(lora_targets(lora, arch))), tuple(sorted(set(lora.modules_to_save)))
         shape = arch.lora or Lora(rank=lora.rank, alpha=lora.alpha, targets=targets)
@@ -112,7 +114,7 @@ def check_shape(arch: Architecture) -> None:
     for key, most in LIMITS.items():
         if getattr(arch, key) > most:
             raise UserError(f"model.{key}: this may be at most {most:,}. Lower it.")
-    if arch.experts * max(len(arch.expert_layers), 1) > _MAX_EXPERTS:
+    if arch.experts * max(len(arch.expert_layers) + arch.mtp_depth * arch.is_dropless, 1) > _MAX_EXPERTS:
         raise UserError(f"model.experts: all layers together may have at most {_MAX_EXPERTS:,} experts. Lower it.")
     if arch.head_dim and arch.heads * arch.head_dim > LIMITS["hidden"]:
         raise UserError(f"model.head_dim: all heads together may be at most {LIMITS['hidden']:,} wide. Lower it.")

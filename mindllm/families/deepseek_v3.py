@@ -5,7 +5,7 @@ from typing import Any
 
 from mindllm.config.model import RopeScaling
 from mindllm.families import llama, qwen3_moe
-from mindllm.families.family import HfConfig, positive, require, whole_number
+from mindllm.families.family import HfConfig, flag, positive, require, whole_number
 from mindllm.families.naming import Naming, Rule, linear, norm, swiglu, tensor
 from mindllm.spec.architecture import MAX_LAYERS, Architecture
 
@@ -68,7 +68,7 @@ def experts_from_hf(config: HfConfig) -> dict[str, Any]:
     positive(config, "moe_intermediate_size")
     return {field: whole_number(config, key) for key, field in _EXPERT_KEYS.items()} | {
         "dense_layers": range(min(whole_number(config, "first_k_dense_replace"), MAX_LAYERS)),
-        "normalize_top_k": bool(config["norm_topk_prob"]),
+        "normalize_top_k": flag(config, "norm_topk_prob"),
         "router_scale": config["routed_scaling_factor"],
         "mtp_depth": config.get("num_mtp_layers", config["num_nextn_predict_layers"]),
     }
@@ -88,7 +88,7 @@ def from_hf(config: HfConfig) -> dict[str, Any]:
     require(config, "num_key_value_heads", config["num_attention_heads"], None)
     attention = {field: positive(config, key) for key, field in _ATTENTION_KEYS.items()}
     attention["q_lora_rank"] = whole_number(config, "q_lora_rank")
-    attention["rope_interleave"] = bool(config["rope_interleave"])
+    attention["rope_interleave"] = flag(config, "rope_interleave")
     attention |= dict.fromkeys(("qkv_bias", "output_bias"), config["attention_bias"])
     balance = {"balance_loss": config["aux_loss_alpha"]} if "aux_loss_alpha" in config else {}
     return llama.shape_from_hf(config) | attention | experts_from_hf(config) | balance
@@ -98,7 +98,7 @@ def to_hf(arch: Architecture) -> dict[str, Any]:
     config = {"architectures": ["DeepseekV3ForCausalLM"], **llama.shape_to_hf(arch), **experts_to_hf(arch)}
     config |= {key: getattr(arch, field) for key, field in _ATTENTION_KEYS.items()}
     config |= {"q_lora_rank": arch.q_lora_rank or None}
-    config |= {"qk_nope_head_dim": arch.head_size, "head_dim": arch.rope_head_dim}  # the second sizes RoPE there
+    config |= {"qk_nope_head_dim": arch.head_size, "head_dim": arch.rope_head_dim}  # transformers sizes RoPE by it
     config |= {"rope_interleave": arch.rope_interleave, "attention_bias": arch.qkv_bias}
     return config | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 

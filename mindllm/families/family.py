@@ -44,6 +44,11 @@ def positive(config: HfConfig, key: str) -> Any:
     return config[key]
 
 
+def flag(config: HfConfig, key: str) -> bool:
+    require(config, key, False, True, None)
+    return bool(config.get(key))
+
+
 def whole_number(config: HfConfig, key: str) -> int:
     """`null` counts as 0."""
     if config[key] is not None and not (type(config[key]) is int and 0 <= config[key] < 2**31):
@@ -56,7 +61,9 @@ def fp8_block(config: HfConfig) -> tuple[int, int] | None:
     if (settings := config.get("quantization_config")) is None:
         return None
     match settings:
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0 and max(rows, columns) < 2**31
+        ):
             require(settings, "fmt", "e4m3")
             return rows, columns
     raise ValueError("of `quantization_config`, only `quant_method` 'fp8' with a `weight_block_size` is supported")

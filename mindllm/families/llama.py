@@ -68,7 +68,7 @@ def shape_from_hf(config: HfConfig, has_partial_rope: bool = False) -> dict[str,
 
 
 def shape_to_hf(arch: Architecture) -> dict[str, Any]:
-    """RoPE is written as transformers 4 has it, which 5 reads too."""
+    """RoPE is written as transformers 4 has it, which 5 reads too. DeepSeek's own code reads `type`."""
     scaling = arch.rope_scaling
     settings = {key: getattr(scaling, field) for key, field in _ROPE_KEYS[scaling.kind].items()} if scaling else {}
     settings |= scaling.model_dump(include=set(YARN_KEYS), exclude_none=True) if scaling else {}
@@ -85,7 +85,7 @@ def shape_to_hf(arch: Architecture) -> dict[str, Any]:
         "rms_norm_eps": arch.norm_eps,
         "tie_word_embeddings": arch.head == "tied",
         "rope_theta": arch.rope_theta,
-        "rope_scaling": {"rope_type": scaling.kind, **settings} if scaling else None,
+        "rope_scaling": {"rope_type": scaling.kind, "type": scaling.kind, **settings} if scaling else None,
     }
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from mindllm.families import llama
-from mindllm.families.family import HfConfig, require, whole_number
+from mindllm.families.family import HfConfig, flag, require, whole_number
 from mindllm.spec.architecture import Architecture
 
 _LARGE = replace(
@@ -20,7 +20,7 @@ def from_hf(config: HfConfig) -> dict[str, Any]:
     require(config, "dual_chunk_attention_config", None)
     config = {**_HF_DEFAULTS, **config}
     shape = llama.shape_from_hf(config)
-    window = whole_number(config, "sliding_window") if config.get("use_sliding_window") else 0
+    window = whole_number(config, "sliding_window") if flag(config, "use_sliding_window") else 0
     kinds = config.get("layer_types")
     full = kinds.count("full_attention") if kinds else whole_number(config, "max_window_layers") if window else 0
     if kinds and kinds[full:] != ["sliding_attention"] * (len(kinds) - full) * bool(window):

@@ -88,7 +88,7 @@ def logical_adapter(factors: Mapping[str, Factors], scale: float, naming: Naming
     rank = max(len(share.a) for share in shares.values())
     targets = tuple(sorted({target for linear in shares for target in lora_targets_of(linear.rpartition(".")[2])}))
     lora = Lora(rank=rank, alpha=scale * rank, targets=targets)
-    specs = logical_tensors(replace(arch, lora=lora)).values()
+    specs = logical_tensors(replace(arch.bare(), lora=lora)).values()
     values = {spec.name: np.zeros(spec.shape, np.float32) for spec in specs if spec.is_adapter}
     for linear, (a, b) in shares.items():
         values[f"{linear}.lora_a"][: len(a)], values[f"{linear}.lora_b"][:, : len(a)] = a, b

@@ -48,7 +48,9 @@ class InferenceEngine:
         with console.phase("Compiling and loading weights"):
             graphs.start()
             assign(self._ctx.parameters, self._unread)
-        return Generator(graphs, slots, context, settings, self._config.seed)
+        rope = self._spec.blocks[0].attention.rope
+        unscaled = rope.positions if rope and rope.is_dynamic else context
+        return Generator(graphs, slots, context, settings, self._config.seed, unscaled)
 
 
 class NextLogits(CausalLM):

@@ -4,6 +4,7 @@ Ranks that hold the same logits and seed choose alike.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,7 +55,10 @@ class Generator:
         context: int,
         settings: GenerationConfig,
         seed: int,
+        unscaled: float = math.inf,
     ) -> None:
+        """Past `unscaled` tokens, the keys in the cache depend on the length, as they do under dynamic RoPE."""
+        self._unscaled = unscaled
         self.slots, self.context = slots, context
         self._next_logits, self._settings = next_logits, settings
         self._randoms = (np.random.default_rng([seed, number]) for number in itertools.count())  # one a prompt
@@ -66,6 +70,8 @@ class Generator:
         slot = min(set(range(self.slots)) - self._requests.keys())
         max_length = len(prompt) + self._settings.new_tokens(len(prompt))
         self._requests[slot] = _Request(list(prompt), max_length, stop_ids, next(self._randoms))
+        if max(len(prompt), len(self._cached[slot])) > self._unscaled:
+            self._cached[slot].clear()
         del self._cached[slot][_shared_start(self._cached[slot], prompt[:-1]) :]  # a conversation is not read again
         return slot
 

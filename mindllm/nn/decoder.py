@@ -1,6 +1,7 @@
 """The one decoder, which every family configures: its blocks, its pipeline stages, and multi-token prediction."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
@@ -16,7 +17,7 @@ from mindllm.nn.masks import AdditiveMasks, FlashMasks
 from mindllm.nn.mlp import MLP
 from mindllm.nn.moe import MoE, TokenMask
 from mindllm.nn.norm import build_norm
-from mindllm.nn.positions import build_rotary
+from mindllm.nn.positions import DynamicRotaryEmbedding, RotaryEmbedding
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec
 from mindllm.spec.decoder import BlockSpec, DecoderSpec, LayerSpec, MTPSpec
@@ -73,7 +74,9 @@ class Stage(Layer):
         super().__init__()
         attention = blocks[0][1].attention
         self.view = ctx.global_batch_view()
-        self.rotary = build_rotary(attention.rope, ctx) if attention.rope else None
+        rope = attention.rope
+        self.is_dynamic = bool(rope and rope.is_dynamic and (ctx.cache_length or ctx.seq_length) > rope.positions)
+        self.rotary: Any = (DynamicRotaryEmbedding if self.is_dynamic else RotaryEmbedding)(rope, ctx) if rope else None
         masks = CacheSlots if ctx.mode == "decode" else FlashMasks if ctx.kernels.flash_attention else AdditiveMasks
         by_window = {spec.attention.window: spec.attention for _, spec in blocks}
         self.masks = nn.CellList([masks(spec, ctx) for spec in by_window.values()], auto_prefix=False)
@@ -81,7 +84,7 @@ class Stage(Layer):
         self.decodes = ctx.mode == "decode"
         self.blocks = nn.CellList([Block(spec, ctx, prefix) for prefix, spec in blocks], auto_prefix=False)
         routers = sum(spec.has_router for _, spec in blocks)
-        self.token_mask = TokenMask(ctx) if routers else None
+        self.token_mask = TokenMask(ctx) if routers or self.is_dynamic else None
         operands = routers + follows_router if ctx.mode == "train" else 0
         self.concat = ctx.op(ops.Concat(1), ", ".join(["batch stats"] * operands)) if operands else None
 
@@ -96,9 +99,12 @@ class Stage(Layer):
     ) -> tuple[Tensor, Tensor | None]:
         """In decoding, the positions make the mask, and `mask_input` has the last position of each sequence so far."""
         positions, mask_input, dropout_seeds = self.view(position_ids), self.view(mask_input), self.view(dropout_seeds)
-        cos_sin = None if self.rotary is None else self.rotary(positions, mask_input if self.decodes else positions)
         masks = [make(positions if self.decodes else mask_input) for make in self.masks]
         token_mask = None if self.token_mask is None else self.token_mask(segment_ids)
+        if self.is_dynamic:
+            cos_sin = self.rotary(positions, mask_input if self.decodes else positions, token_mask)
+        else:
+            cos_sin = None if self.rotary is None else self.rotary(positions)
         router_stats = () if earlier_stats is None else (earlier_stats,)
         for index, block in enumerate(self.blocks):
             own_masks = masks[self.mask_of_block[index]]

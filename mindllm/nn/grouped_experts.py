@@ -68,7 +68,8 @@ class AllToAllDispatcher(LocalDispatcher):
         leaving, arriving, experts = route
         rows = ops.reshape(self.send(ops.reshape(rows, (-1,)), leaving, arriving), (-1, self.hidden))
         rows, places = self.permute(rows, experts)
-        return ops.reshape(rows, (-1, self.hidden)), (leaving, arriving, places)  # or its width would be unknown too
+        rows = ops.reshape(rows, (-1, self.hidden))  # The compiler has lost track of the width.
+        return rows, (leaving, arriving, places)
 
     def combine(self, rows: Tensor, way_back: Tensors) -> Tensor:
         leaving, arriving, places = way_back
@@ -90,7 +91,8 @@ class RoutedProducts(Layer):
         self.unpermute, self.unpermute_grad = MoeTokenUnpermute(), MoeTokenUnpermuteGrad()
         self.swiglu, self.swiglu_grad, self.count = Swiglu(), SwigluGrad(), ops.UnsortedSegmentSum()
         self.by_rows, self.by_inner_axis = (GroupedMatmul(_ONE_TENSOR, kind) for kind in (_BY_ROWS, _BY_INNER_AXIS))
-        self.transposed = TransposeView()  # The kernel needs a view. That has a side effect, which only `bprop` may.
+        # The kernel takes a transposed operand as a view. In a `Morph`, MindSpore allows views only in `bprop`.
+        self.transposed = TransposeView()
 
     def product(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         return self.by_rows([x], [weights], None, None, None, None, None, ends)[0]

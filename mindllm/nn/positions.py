@@ -44,12 +44,6 @@ def rotary_magnitude(spec: RopeSpec) -> float:
     return spec.scaling.attention_factor or derived
 
 
-def build_rotary(spec: RopeSpec, ctx: BuildContext) -> Layer:
-    is_dynamic = spec.scaling is not None and spec.scaling.kind == "dynamic"
-    is_longer = (ctx.cache_length or ctx.seq_length) > spec.positions
-    return (DynamicRotaryEmbedding if is_dynamic and is_longer else RotaryEmbedding)(spec, ctx)
-
-
 class RotaryEmbedding(Layer):
     """The cosine and sine of each token's angles, as [batch, seq, 1, head_dim]."""
 
@@ -64,14 +58,14 @@ class RotaryEmbedding(Layer):
         self.look_up = ctx.op(ops.Gather(), "positions head_dim, batch seq 1")
         self.shape, self.dtype = (ctx.batch_size, ctx.seq_length, 1), ctx.dtype
 
-    def construct(self, position_ids: Tensor, last_positions: Tensor) -> tuple[Tensor, Tensor]:
+    def construct(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         positions = ops.reshape(position_ids, self.shape)
         cos, sin = self.look_up(self.cos, positions, 0), self.look_up(self.sin, positions, 0)
         return ops.cast(cos, self.dtype), ops.cast(sin, self.dtype)
 
 
 class DynamicRotaryEmbedding(Layer):
-    """Dynamic NTK scaling: the base grows with the length of each row, which the largest of `last_positions` gives."""
+    """Dynamic NTK scaling: the base grows with each row's largest `last_positions`, padding aside."""
 
     def __init__(self, spec: RopeSpec, ctx: BuildContext) -> None:
         super().__init__()
@@ -92,8 +86,8 @@ class DynamicRotaryEmbedding(Layer):
         self.log, self.exp, self.cos, self.sin = (ctx.op(op(), axes) for op in (ops.Log, ops.Exp, ops.Cos, ops.Sin))
         self.by_pair, self.mul = ctx.op(ops.Mul(), f"{axes}, 1 1 1 head_dim"), ctx.op(ops.Mul(), f"{axes}, {axes}")
 
-    def construct(self, position_ids: Tensor, last_positions: Tensor) -> tuple[Tensor, Tensor]:
-        last = self.largest(ops.cast(ops.reshape(last_positions, self.shape), ms.float32), 1)
+    def construct(self, position_ids: Tensor, last_positions: Tensor, token_mask: Tensor) -> tuple[Tensor, Tensor]:
+        last = self.largest(self.mul(ops.cast(ops.reshape(last_positions, self.shape), ms.float32), token_mask), 1)
         growth = self.plus(self.times(self.at_least(self.plus(last, -self.last_unscaled), 0.0), self.slope), 1.0)
         frequencies = self.by_pair(self.exp(self.by_pair(self.log(growth), self.exponents)), self.frequencies)
         angles = self.mul(ops.cast(ops.reshape(position_ids, self.shape), ms.float32), frequencies)

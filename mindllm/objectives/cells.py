@@ -75,7 +75,7 @@ class LanguageModelLoss(Scored):
 
 
 class MetricsRow(Layer):
-    """The losses, then the routers' statistics. But for counts, each sequence's has its share of the global batch.
+    """The losses, then the routers' statistics. Counts are summed; the rest are weighted by each row's share.
 
     MindSpore shards axis 0 of a pipeline's output over dp, so they are returned as [1, N].
     """

@@ -91,5 +91,7 @@ def _layout(parallel: ParallelConfig, arch: Architecture, max_cards: int) -> Par
     kept = [1 + (count > min(counts)) for count in counts[-degrees["pp"] :]] if degrees["pp"] > 1 else [min(layers, 2)]
     if arch.experts and not arch.is_dropless and min(counts) > 1:  # every stage keeps both kinds of layer
         kept = [2] * degrees["pp"]
+    if arch.dense_layers and counts[0] > 1:  # so that a router's statistics cross to the next stage
+        kept[0] = 2
     small = changed(parallel, **degrees, stage_layers=tuple(kept))
     return changed(small, ep=math.gcd(parallel.ep, ep_ranks(small, arch)))

@@ -20,6 +20,10 @@ class RopeSpec:
     scaling: RopeScaling | None
     positions: int  # past which dynamic scaling starts
 
+    @property
+    def is_dynamic(self) -> bool:
+        return self.scaling is not None and self.scaling.kind == "dynamic"
+
     def yarn_mscale(self, weight: float | None) -> float:
         """By how much YaRN lengthens queries and keys."""
         return 1 + weight * math.log(self.scaling.factor) / 10 if self.scaling and weight else 1.0

@@ -1,6 +1,6 @@
 """The decoder as a tree of layer specs. Parameters and costs both come from walking it, so they cannot differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Protocol
@@ -278,7 +278,8 @@ def _experts(arch: Architecture) -> MoESpec | DroplessMoESpec:
     return DroplessMoESpec(router=router, ffn=arch.expert_ffn, shared=shared)
 
 
-def logical_tensors(arch: Architecture) -> dict[str, TensorSpec]:
+@lru_cache(maxsize=4)
+def logical_tensors(arch: Architecture) -> Mapping[str, TensorSpec]:
     """Every tensor that a checkpoint stores, in the order of the forward pass. A tied table stands once."""
     return {tensor.name: tensor for param in decoder_spec(arch).params() for tensor in param.stored_as}
 

@@ -74,7 +74,7 @@ class DroplessMoESpec:
         groups = 2 if self.router.limits_groups else 1
         sizes = {
             "expert_ffn": 8 * mesh.stage_size,
-            "experts": math.lcm(mesh.stage_size, 8),
+            "experts": math.lcm(2 * mesh.stage_size, 8),
             "ffn": 24 * mesh.stage_size,
         }
         return sizes | {"top_k": min(self.router.top_k, 3), "expert_groups": groups, "top_groups": 1}

@@ -55,7 +55,7 @@ def test_half_a_module_is_refused_and_a_table_of_its_own_is_named(tmp_path, capl
 @pytest.mark.parametrize(
     "settings", ["", "model.mtp_depth=1", "lora.targets=all", "lora.targets=all model.mtp_depth=1"]
 )
-def test_a_run_exports_the_module_whether_it_trained_it_or_not(tmp_path, settings):
+def test_a_run_exports_the_module_whether_it_trained_it_or_not(tmp_path, settings, caplog):
     before = deepseek_with_module(tmp_path / "in")
     job = [f"model.weights={tmp_path}/in", f"output_dir={tmp_path}/run", *settings.split(), "train.steps=2"]
     mindllm.train(mindllm.Config(**JOB), [*job, "optimizer.warmup_steps=0"])
@@ -66,6 +66,16 @@ def test_a_run_exports_the_module_whether_it_trained_it_or_not(tmp_path, setting
     assert ("model.layers.2.self_attn.kv_b_proj.weight" in moved) == ("mtp_depth" in settings)
     assert ("model.layers.1.mlp.gate.e_score_correction_bias" in moved) == ("lora" not in settings)
     assert np.array_equal(after["model.layers.2.shared_head.head.weight"], after["lm_head.weight"])
+
+    (tmp_path / "in").rename(tmp_path / "moved")
+    if not settings:
+        assert depth_in(convert(tmp_path, tmp_path / "run", "hf", "without")) == 0
+        assert "The export lacks the module" in caplog.text
+        assert depth_in(convert(tmp_path, tmp_path / "moved", "hf", "with")) == 1
+    if "lora" in settings and "mtp_depth" in settings:
+        with pytest.raises(UserError, match="was trained with a module of multi-token prediction"):
+            other = [*job, f"model.weights={toy_folder('deepseek_v3')}"]
+            mindllm.export(mindllm.Config(**JOB), other, to="hf", out=tmp_path / "other")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import log_softmax
 
 import mindllm
 from mindllm import runtime
@@ -17,6 +18,7 @@ from mindllm.config.model import ModelConfig
 from mindllm.data import Batch
 from mindllm.families import resolve_architecture
 from mindllm.formats.weights import naming_for
+from mindllm.inference.engine import InferenceEngine
 from mindllm.nn.decoder import CausalLM
 from mindllm.runtime.parameters import assign
 from mindllm.spec.decoder import decoder_spec
@@ -162,3 +164,22 @@ def test_distilgpt2_before_and_after_tuning_and_export(torch_python, cli, tiny_r
     cli("export", "--config", recipe, "--to", "hf", "--out", tmp_path / "hf")
     after = assert_transformers_agrees(torch_python, tmp_path / "hf", tuned, tmp_path)
     assert np.abs(after - before).max() > 0.1
+
+
+@pytest.mark.ci
+def test_dynamic_rope_counts_neither_padding_nor_the_slots_last_prompt():
+    weights, ids = open_toy("qwen3-dynamic"), np.arange(3, 14)[None]
+    batch = Batch(*(np.pad(column, ((0, 0), (0, 20))) for column in batch_of(ids)[:5]))
+    batch = batch._replace(position_ids=np.arange(31, dtype=np.int32)[None])
+    config = config_for(batch.input_ids)
+    logits = logits_of(weights, ids)[0]
+    engine = InferenceEngine(config, weights.architecture, runtime.start(config), weights)
+    expected = log_softmax(logits, -1)[np.arange(10), ids[0, 1:]]
+    np.testing.assert_allclose(engine.logprobs(batch)[0, :10], expected, rtol=0, atol=1e-5)
+
+    generator, seen = engine.generator(1, 32), []
+    generator.replies([list(range(3, 28))], {*range(37)})
+    next_logits = generator._next_logits
+    generator._next_logits = lambda tokens: seen.append(next_logits(tokens)) or seen[-1]
+    generator.replies([ids[0].tolist()], {*range(37)})
+    np.testing.assert_allclose(seen[-1][0], logits[-1], rtol=0, atol=1e-4)

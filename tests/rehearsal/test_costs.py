@@ -114,7 +114,7 @@ def test_sharded_accumulators_compile_for_a_deep_model(tiny_recipe, tmp_path):
 @pytest.mark.prove
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe):
-    report = cli("compile", "--config", RECIPES[recipe], "--out", tmp_path, "--json", cwd=tmp_path).json
+    report = cli("compile", "--config", RECIPES[recipe], "--out", tmp_path, "--json", cwd=tmp_path, timeout=3600).json
     report |= {"recipe": recipe, "host_bytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024}
     (tmp_path / "report.json").write_text(json.dumps(report))
     assert report["host_bytes"] < 7e9  # the compiler; its two parents take under 1 GB

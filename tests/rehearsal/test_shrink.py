@@ -1,6 +1,7 @@
 import pytest
 
 from mindllm import load_config
+from mindllm.api.job import Job
 from mindllm.families import resolve_architecture
 from mindllm.mesh import Mesh
 from mindllm.planning import check_layout
@@ -38,3 +39,10 @@ def test_uneven_stages_a_padded_vocabulary_and_a_fallback_survive():
     assert small.parallel.stage_layers == (2, 1)
     assert padded_vocab(small_arch.vocab, Mesh.of(small.parallel)) > small_arch.vocab
     assert not kernels(small, small_arch)["flash_attention"]
+
+
+def test_dropless_experts_keep_several_to_a_rank_and_a_router_on_each_stage():
+    job = Job.load(RECIPES["deepseek_v3/finetune_671b_64gb"])
+    config, arch, _ = shrink(job.config, job.architecture())
+    assert not check_layout(config, arch) and arch.experts > config.parallel.ep > 1 and arch.dense_layers
+    assert all(set(stage) & set(arch.expert_layers) for stage in Mesh.of(config.parallel).stages(arch.layers))
