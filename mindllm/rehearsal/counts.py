@@ -87,7 +87,8 @@ def _evenly_loaded(graph: Graph) -> Graph:
         if kind.shape == (-1,) and kind.dtype.kind != "i":
             return kind._replace(shape=(numbers,))
         shape = (rows, width) if kind.shape == (-1, -1) else kind.shape
-        return kind._replace(shape=tuple(rows if length < 0 else length for length in shape))
+        unknown = width if len(shape) == 3 else rows  # The gradient of a weight has no axis of rows.
+        return kind._replace(shape=tuple(unknown if length < 0 else length for length in shape))
 
     even = copy.copy(graph)
     even.types = {name: known(kind) for name, kind in graph.types.items()}
