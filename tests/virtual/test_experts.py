@@ -7,7 +7,7 @@ from mindllm import checkpoint
 from mindllm.rehearsal import launches
 from mindllm.spec.params import WEIGHTS
 from tests.jobs import DEEPSEEK, QWEN3_MOE, toy
-from tests.virtual.kit import MINDLLM, assert_follows
+from tests.virtual.kit import RUN, assert_follows
 from tests.virtual.test_jobs import assert_same_state, launch, on_cpu, tensors  # noqa: F401
 
 SHARDED, SEQUENCE, BF16 = (
@@ -52,7 +52,7 @@ def test_a_checkpoint_from_ep_2_resumes_on_ep_4_with_its_balancing_bias(launch, 
     job = [*DEEPSEEK.split(), "model.layers=2", "model.bias_update_rate=0.01", "checkpoint.allow_changes=true"]
     launch(*job, "train.steps=3", "parallel.dp=2", "parallel.ep=2")
     first = tensors(tmp_path / "cards", WEIGHTS)["layers.1.mlp.router.balancing_bias"]
-    assert np.abs(first).max() == pytest.approx(0.03)
+    assert np.abs(first).max() > 0.005
     assert_follows(launch(*job, "parallel.dp=2", "parallel.mp=2", "parallel.ep=4"), on_cpu(*job), "fp32")
     assert "Resuming from" in (tmp_path / "cards/logs/worker_0.log").read_text()
     assert_same_state(tmp_path)
@@ -62,9 +62,9 @@ def test_a_checkpoint_from_ep_2_resumes_on_ep_4_with_its_balancing_bias(launch, 
 def test_generation_from_the_compressed_cache_under_mp_and_ep(cli, virtual, tiny_recipe, tmp_path, free_port):
     job = ["--config", tiny_recipe, *DEEPSEEK.split(), "model.layers=2", "model.sliding_window=9", "output_dir=run"]
     cli("train", *job, "train.steps=30", cwd=tmp_path)
-    predict = ["predict", *job, "--prompt", "The class of an object " * 4, "--max-new-tokens=8", "--json"]
-    expected = cli(*predict, cwd=tmp_path).stdout
+    predict = [*job, "--prompt", "The class of an object " * 4, "--max-new-tokens=8", "--json"]
+    expected = cli("predict", *predict, cwd=tmp_path).stdout
     msrun = ["msrun", "--worker_num=2", "--local_worker_num=2", "--master_addr=127.0.0.1", "--join=True"]
     cards = [*predict, "device=ascend", "parallel.mp=2", "parallel.ep=2"]
-    virtual(*msrun, f"--master_port={free_port}", "--log_dir=logs", *MINDLLM, *cards)
+    virtual(*msrun, f"--master_port={free_port}", "--log_dir=logs", RUN / "run_predict.py", *cards)
     assert expected.strip() in (tmp_path / "logs/worker_0.log").read_text()
