@@ -5,7 +5,7 @@ from mindllm.mesh import Mesh
 
 def test_a_ranks_place_and_groups():
     mesh = Mesh(pp=2, dp=4, mp=2, ep=2, sequence=True)
-    assert mesh.coordinates(13) == {"pp": 1, "dp": 2, "edp": 1, "ep": 0, "mp": 1}
+    assert mesh.coordinates(13) == {"pp": 1, "dp": 2, "edp": 1, "ep": 0, "mp": 1, "folded_edp": 2, "folded_ep": 1}
     groups = {axis: mesh.group(axis, 13) for axis in ("pp", "dp", "edp", "ep", "mp")}
     assert groups == {"pp": (5, 13), "dp": (9, 11, 13, 15), "edp": (9, 13), "ep": (13, 15), "mp": (12, 13)}
     assert [mesh.local_slice(axis, 16, 13) for axis in ("tokens", "sp_tokens", "hidden")] == [

@@ -88,8 +88,7 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
     """Every logical tensor as a view of what was found, or an error that lists all that does not fit."""
     wanted = {naming.bare(name): stored for name, stored in naming.stored_tensors(arch).items()}
     arrays = {naming.bare(name): array for name, array in found.items() if not naming.is_buffer(name)}
-    # transformers saves shared experts of no width, where there are none.
-    arrays = {name: array for name, array in arrays.items() if name in wanted or 0 not in array.shape}
+    arrays = {name: array for name, array in arrays.items() if name in wanted or not _is_no_expert(name, array)}
     _drop_copies(arrays, naming, arch, origin)
     copy = arrays.pop(naming.tied_copy, None) if naming.tied_copy and arch.head == "tied" else None
     table = naming.bare(naming.token_table)
@@ -111,6 +110,11 @@ def logical_arrays(found: Mapping[str, Array], naming: Naming, arch: Architectur
         for stored, array in shared
         for part in stored.parts
     }
+
+
+def _is_no_expert(name: str, array: Array) -> bool:
+    """Where a model has no shared experts, transformers saves some of no width."""
+    return ".shared_experts." in name and 0 in array.shape
 
 
 def _drop_copies(arrays: dict[str, Array], naming: Naming, arch: Architecture, origin: Path) -> None:

@@ -75,7 +75,8 @@ def test_a_packed_sample_has_the_logits_that_it_has_alone(scheme, mask):
 def test_the_mask_derived_on_the_device_is_the_collates():
     config, arch = toy("train.global_batch=4")
     batch = synthetic_batch(config, arch.vocab, step=0, dp_rank=0)
-    discard = AttentionMask(toy_model("data.mask=segments train.global_batch=4 train.micro_batch=4")[1])
+    spec, ctx = toy_model("data.mask=segments train.global_batch=4 train.micro_batch=4")
+    discard = AttentionMask(spec.blocks[0].attention, ctx)
     assert np.array_equal(~discard(Tensor(batch.segment_ids)).asnumpy()[:, 0], batch.attention_mask)
 
 
