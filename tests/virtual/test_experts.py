@@ -62,9 +62,9 @@ def test_a_checkpoint_from_ep_2_resumes_on_ep_4_with_its_balancing_bias(launch, 
 def test_generation_from_the_compressed_cache_under_mp_and_ep(cli, virtual, tiny_recipe, tmp_path, free_port):
     job = ["--config", tiny_recipe, *DEEPSEEK.split(), "model.layers=2", "model.sliding_window=9", "output_dir=run"]
     cli("train", *job, "train.steps=30", cwd=tmp_path)
-    predict = [*job, "--prompt", "The class of an object " * 4, "--max-new-tokens=8", "--json"]
+    predict = [*job, "--prompt", "The class of an object " * 4, "--max-new-tokens=8"]
     expected = cli("predict", *predict, cwd=tmp_path).stdout
     msrun = ["msrun", "--worker_num=2", "--local_worker_num=2", "--master_addr=127.0.0.1", "--join=True"]
     cards = [*predict, "device=ascend", "parallel.mp=2", "parallel.ep=2"]
     virtual(*msrun, f"--master_port={free_port}", "--log_dir=logs", RUN / "run_predict.py", *cards)
-    assert expected.strip() in (tmp_path / "logs/worker_0.log").read_text()
+    assert expected.strip() and expected.strip() in (tmp_path / "logs/worker_0.log").read_text()
