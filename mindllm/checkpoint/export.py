@@ -22,7 +22,14 @@ from mindllm.families.naming import StoredTensor
 from mindllm.formats import peft
 from mindllm.formats.arrays import Array, Layout, Shape, row_blocks, whole
 from mindllm.formats.ckpt import write_ckpt
-from mindllm.formats.companions import Prompting, check_prompting, exported_files, source_stop_ids, tokenizer_files
+from mindllm.formats.companions import (
+    Prompting,
+    check_prompting,
+    exported_files,
+    source_files,
+    source_stop_ids,
+    tokenizer_files,
+)
 from mindllm.formats.huggingface import (
     CONFIG,
     INDEX_SUFFIX,
@@ -101,7 +108,7 @@ def export_adapter(weights: Weights, prompting: Prompting | None, out: Path) -> 
 def with_untrained_modules(weights: Weights, model: ModelConfig) -> Weights:
     """A run that left out the modules of multi-token prediction gets those of the weights that it began with."""
     arch, run = weights.architecture, recorded_run(weights.folder)
-    source = storage.parse_json(exported_files(weights.folder, None)[0].get(CONFIG, b"{}"))
+    source = storage.parse_json(source_files(weights.folder, None).get(CONFIG, b"{}"))
     if not (run and source and find_family(arch.family).from_hf(source)["mtp_depth"] > arch.mtp_depth):
         return weights
     causes = []

@@ -17,7 +17,7 @@ from mindllm.config.section import (
     Seed,
     Whole,
 )
-from mindllm.families import LIMITS
+from mindllm.spec.architecture import MAX_LAYERS
 
 M = "model.model_config."
 PET = f"{M}pet_config."
@@ -32,8 +32,8 @@ FOLDER = "pretrained_model_dir"
 TRAINING_MODES = ("train", "finetune")
 
 Mode = Literal["train", "finetune", "eval", "predict", "export"]
-Layers = Annotated[int, Field(ge=1, le=LIMITS["layers"])]
-FewLayers = Annotated[int, Field(ge=0, le=LIMITS["layers"])]
+Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS)]
+FewLayers = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
 Scalar = Annotated[int | float | str, Field(union_mode="left_to_right")]
 ByLayer = Annotated[bool | list[int] | list[object] | dict[str, object], Field(union_mode="left_to_right")]
 

@@ -23,26 +23,22 @@ from mindllm.families.mistral import MISTRAL
 from mindllm.families.qwen2 import QWEN2
 from mindllm.families.qwen3 import QWEN3
 from mindllm.families.qwen3_moe import QWEN3_MOE
-from mindllm.spec.architecture import MAX_LAYERS, TRAINING_OPTIONS, Architecture
+from mindllm.families.shapes import LATENT_KEYS, check_shape
+from mindllm.spec.architecture import TRAINING_OPTIONS, Architecture
 
 # Where families share a Hugging Face model type, the first that recognises a config takes it.
 _DENSE = (CPM, GPT2, BAICHUAN, BAICHUAN2, LLAMA, QWEN2, QWEN3, MISTRAL, BLOOM)
 FAMILIES = {family.name: family for family in (*_DENSE, GPT_MOE, QWEN3_MOE, DEEPSEEK_V3, GLM4_MOE)}
 _ROUTING_KEYS = {"router_score", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}
 _DROPLESS_KEYS = {"expert_ffn", "shared_experts", "dense_layers", *_ROUTING_KEYS}
-_LATENT_KEYS = {"q_lora_rank", "kv_lora_rank", "rope_head_dim", "v_head_dim"}
 # The keys of the `model` block that only some families take, by what those have.
 _KEYS_OF: dict[str, tuple[Callable[[Architecture], object], set[str]]] = {
     "experts": (lambda arch: arch.experts, {"experts", "top_k", "balance_loss"}),
     "experts with a capacity": (lambda arch: arch.experts and not arch.is_dropless, {"capacity_factor"}),
     "dropless experts": (lambda arch: arch.is_dropless, _DROPLESS_KEYS),
     "balancing bias": (lambda arch: arch.router_bias, {"bias_update_rate"}),
-    "latent attention": (lambda arch: arch.kv_lora_rank, _LATENT_KEYS),
+    "latent attention": (lambda arch: arch.kv_lora_rank, LATENT_KEYS),
 }
-# Past any published model. Every check walks the tensors, so a slip of some zeros must not reach one.
-LIMITS = {"layers": MAX_LAYERS, "hidden": 2**18, "ffn": 2**22, "vocab": 2**24, "positions": 2**31 - 1}
-LIMITS |= dict.fromkeys(("expert_ffn", *sorted(_LATENT_KEYS)), 2**18) | {"shared_experts": 64, "top_k": 512}
-_MAX_EXPERTS = 32_768  # over all layers
 
 
 def family_names() -> list[str]:
@@ -108,45 +104,6 @@ def lora_targets(lora: Lora, arch: Architecture) -> set[Target]:
     """`all` means all that the family has."""
     targets = set(lora.targets)
     return targets - {"gate"} if targets == set(TARGETS) and arch.activation != "swiglu" else targets
-
-
-def check_shape(arch: Architecture) -> None:
-    for key, most in LIMITS.items():
-        if getattr(arch, key) > most:
-            raise UserError(f"model.{key}: this may be at most {most:,}. Lower it.")
-    if arch.experts * max(len(arch.expert_layers) + arch.mtp_depth * arch.is_dropless, 1) > _MAX_EXPERTS:
-        raise UserError(f"model.experts: all layers together may have at most {_MAX_EXPERTS:,} experts. Lower it.")
-    if arch.head_dim and arch.heads * arch.head_dim > LIMITS["hidden"]:
-        raise UserError(f"model.head_dim: all heads together may be at most {LIMITS['hidden']:,} wide. Lower it.")
-    if arch.hidden % arch.heads and not arch.head_dim:
-        raise UserError(f"model.heads ({arch.heads}) must divide model.hidden ({arch.hidden}).")
-    if arch.heads % arch.kv_heads:
-        raise UserError(f"model.kv_heads ({arch.kv_heads}) must divide model.heads ({arch.heads}).")
-    if arch.kv_lora_rank and (arch.kv_heads, arch.position_scheme) != (arch.heads, "rope"):
-        raise UserError("Latent attention has RoPE and no grouped keys. Remove model.kv_heads and position_scheme.")
-    if not 0 < arch.rope_fraction <= 1:
-        raise UserError(f"RoPE cannot turn {arch.rope_fraction:g} of a head.")
-    if arch.position_scheme == "rope" and (arch.rope_size % 2 or not arch.rope_size):
-        source = "model.head_dim" if arch.head_dim else "model.hidden / model.heads"
-        source = f"{arch.rope_fraction:g} of {source}" if arch.rope_fraction < 1 else source
-        source = "model.rope_head_dim" if arch.rope_head_dim else source
-        raise UserError(f"RoPE needs an even head size, but {source} is {arch.rope_size}.")
-    if arch.is_dropless:
-        _check_routing(arch)
-    elif arch.experts and not arch.expert_layers:
-        raise UserError("Experts sit in every second layer, so model.layers must be at least 2.")
-    elif arch.top_k > 2:
-        raise UserError(f"model.top_k: {arch.family} sends a token to at most 2 experts. Lower it.")
-
-
-def _check_routing(arch: Architecture) -> None:
-    groups, experts = arch.expert_groups, arch.experts
-    if experts % groups or experts < 2 * groups:
-        raise UserError(f"model.expert_groups ({groups}) must divide the {experts} experts into groups of 2 or more.")
-    if arch.top_groups > groups:
-        raise UserError(f"model.top_groups ({arch.top_groups}) is more than the {groups} groups. Lower it.")
-    if arch.top_k > (choices := experts // groups * arch.top_groups):
-        raise UserError(f"model.top_k ({arch.top_k}) is more than the {choices} experts to choose from. Lower it.")
 
 
 def _from_keys(model: ModelConfig, given: dict[str, Any], tokenizer_vocab: int | None) -> Architecture:

@@ -14,9 +14,10 @@ from pydantic import TypeAdapter
 from mindllm import storage
 from mindllm.config.model import ModelConfig
 from mindllm.errors import UserError, brief, listed
-from mindllm.families import FAMILIES, check_shape, family_names, find_family
+from mindllm.families import FAMILIES, family_names, find_family
 from mindllm.families.family import Family, HfConfig, fp8_block
 from mindllm.families.naming import Naming
+from mindllm.families.shapes import check_shape
 from mindllm.formats.arrays import Array, DamagedFile
 from mindllm.formats.fp8 import dequantized
 from mindllm.formats.safetensors import open_safetensors

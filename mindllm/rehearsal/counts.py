@@ -74,11 +74,11 @@ def unroll(graph: Graph, micro_batches: int) -> list[Call]:
 
 def _evenly_loaded(graph: Graph) -> Graph:
     """With each length that depends on the routing as it is when every rank receives as many rows as it sends."""
-    exchange = next((node for node in graph.nodes() if node.operator == "AlltoAllV"), None)
-    if exchange is None:
+    exchanges = [node for node in graph.nodes() if node.operator == "AlltoAllV"]
+    if not exchanges:
         return graph
-    numbers = max(graph.types[node.inputs[0]].shape[0] for node in graph.nodes() if node.operator == "AlltoAllV")
-    width = exchange.attributes["block_size"]
+    numbers = max(graph.types[node.inputs[0]].shape[0] for node in exchanges)  # Those on the way back have -1.
+    width = exchanges[0].attributes["block_size"]
     rows = numbers // width
 
     def known(kind: Any) -> Any:

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from mindllm import storage
 from mindllm.config.cluster import ParallelConfig
-from mindllm.families import LIMITS
 from mindllm.report.charts import BarChart, bar_chart
+from mindllm.spec.architecture import MAX_LAYERS
 from mindllm.storage.parsing import Fields, wrap_errors
 
 _LAYOUTS_SHOWN = 10
@@ -38,14 +38,14 @@ class _Rank(_Stage):
 
 
 class _Compiled(Fields):
-    ranks: list[_Rank] = Field(min_length=1, max_length=LIMITS["layers"])
+    ranks: list[_Rank] = Field(min_length=1, max_length=MAX_LAYERS)
     notes: list[str] = Field(default_factory=list)
 
 
 class _Layout(_Stage):
     parallel: ParallelConfig
     micro_batch: int
-    stages: list[_Stage] = Field(min_length=1, max_length=LIMITS["layers"])
+    stages: list[_Stage] = Field(min_length=1, max_length=MAX_LAYERS)
 
     @property
     def label(self) -> str:

@@ -94,13 +94,13 @@ class DroplessMoESpec:
     def _experts_cost(self, c: CostContext, prefix: str) -> Cost:
         w, ep, hidden = c.itemsize, c.mesh.ep, self.router.hidden.size
         rows = (c.sp_tokens + self.filler_tokens) * self.router.top_k
-        tokens, routed, units = w * rows * hidden // self.router.top_k, w * rows * hidden, w * rows * self.ffn
+        routed, units = w * rows * hidden, rows * self.ffn  # bytes, and elements
         each, is_trained = rows // (self.router.experts // ep), c.params[f"{prefix}up.weight"].trained
         exchange = OpCounts(traffic=2 * routed * (ep > 1), folded_ep=routed * ring(ep))
-        permute = OpCounts(traffic=3 * tokens + routed)
+        permute = OpCounts(traffic=3 * routed // self.router.top_k + routed)
         cost = c.passes(permute + exchange, permute + exchange, routed * is_trained, routed)
         cost += c.matmul(f"{prefix}up.weight", each, c.requires_grad)
-        cost += c.kernel("fused_swiglu", units // w) + c.save(units // w * is_trained)
+        cost += c.kernel("fused_swiglu", units) + c.save(units * is_trained)
         cost += c.matmul(f"{prefix}down.weight", each, c.requires_grad)
         cost += c.passes(exchange, exchange + permute + OpCounts(traffic=routed), routed, 2 * routed)
         return cost + c.passes(permute, OpCounts()).never_recomputed()
