@@ -144,9 +144,8 @@ def test_looking_ahead_stops_at_the_end_of_a_packed_sample(boundaries):
 def test_generation_drops_no_token_alone_or_under_mp():
     config, arch = toy("model.family=gpt_moe model.top_k=2 model.capacity_factor=0.1 model.positions=16")
     source, prompts = InitialWeights(arch, 0), np.random.default_rng(0).integers(61, size=(2, 16), dtype=np.int32)
-    tokens = Tokens(
-        prompts.reshape(1, -1), np.tile(np.arange(16, dtype=np.int32), (1, 2)), np.array([15, 31], np.int32)
-    )
+    positions = np.tile(np.arange(16, dtype=np.int32), (1, 2))
+    tokens = Tokens(prompts.reshape(1, -1), positions, np.array([15, 31], np.int32), np.full_like(positions, 15))
     roomy = SimpleNamespace(architecture=replace(arch, capacity_factor=2), read=source.read)
     expected = logits_of(roomy, prompts)[:, -1]
     assert np.abs(logits_of(source, prompts)[:, -1] - expected).max() > 1e-3
