@@ -1,6 +1,6 @@
 """Write compiles.jsonl: what `mindllm compile` counts for each recipe for cards. Run it from the checkout.
 
-    pytest -n 2 -m prove tests/rehearsal/test_costs.py --basetemp=/tmp/compiles
+    pytest -m prove tests/rehearsal/test_costs.py --basetemp=/tmp/compiles
     python -m tests.references.make_compiles /tmp/compiles
 
 Compiling takes long, so this reads the reports that those tests leave, whether or not they match the record.

@@ -117,7 +117,9 @@ def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe
     report = cli("compile", "--config", RECIPES[recipe], "--out", tmp_path, "--json", cwd=tmp_path, timeout=3600).json
     report |= {"recipe": recipe, "host_bytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024}
     (tmp_path / "report.json").write_text(json.dumps(report))
-    assert report["host_bytes"] < 7e9  # the compiler; its two parents take under 1 GB
+    # The compiler's; its two parents take under 1 GB. The back end's grows with the launches of a step.
+    is_long = any((rank["launches"] or 0) > 100_000 for rank in report["ranks"])
+    assert report["host_bytes"] < (12e9 if is_long else 7e9)
     assert all(rank["fits"] for rank in report["ranks"]), report
     config = load_config(RECIPES[recipe])
     arch = resolve_architecture(config.model, lora=config.lora)
