@@ -4,7 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from mindllm.compat.mindformers_folder import ModelFolder
-from mindllm.compat.mindformers_keys import BALANCING, FEATURES, FOLDER, SHAPE, SWIGLU, TRAINING_MODES, YARN, M
+from mindllm.compat.mindformers_keys import (
+    BALANCING,
+    FEATURES,
+    FOLDER,
+    PRECISIONS,
+    SHAPE,
+    SWIGLU,
+    TRAINING_MODES,
+    YARN,
+    M,
+)
 from mindllm.compat.recipe import Recipe
 from mindllm.config.model import ModelConfig, RopeScaling
 from mindllm.errors import UserError
@@ -160,7 +170,7 @@ def _training(recipe: Recipe, kind: Architecture | None) -> Changes:
     changes: Changes = {"dropout": (recipe[key], key)} if recipe[key] else {}
     if recipe[key] != recipe[f"{M}attention_dropout"]:
         recipe.refuse(key, "one rate of dropout serves every place. Give `attention_dropout` and this the same value.")
-    if recipe[f"{M}fp32_residual_connection"] and recipe.peek(f"{M}compute_dtype") not in ("float32", "fp32"):
+    if recipe[f"{M}fp32_residual_connection"] and PRECISIONS.get(recipe.peek(f"{M}compute_dtype")) != "fp32":
         recipe.warn(f"{M}fp32_residual_connection", "the sum between a layer's halves is rounded to compute_dtype too.")
 
     key = "moe_config.aux_loss_factors" if is_older else f"{M}moe_aux_loss_coeff"
