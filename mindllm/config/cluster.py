@@ -57,6 +57,8 @@ def _taken_by_hccl(seconds: int) -> int:
 class AscendConfig(Section):
     fused: FusedConfig = FusedConfig()
     """Off switches for the fused kernels. Outside its limits, a kernel gives way to its plain composition."""
+    mc2: bool = False
+    """Fuse the collectives of `parallel.sequence` into their matmuls, with CANN's MC2 kernels."""
     sink: bool = True
     """Feed batches through the card's data queue."""
     max_memory_gb: Positive | None = None
