@@ -43,9 +43,9 @@ def on_simulated_ranks(
     return run_apart(tasks, compiler_environment(find_chip(config.chip)), at_once)
 
 
-def compiler_environment(chip: Chip, trace: Path | None = None) -> dict[str, str]:
+def compiler_environment(chip: Chip, trace: Path | None = None, *, checks: bool = True) -> dict[str, str]:
     """One card that computes nothing, for a rank whose peers are simulated."""
-    environment = virtual.environment(chip, 1, trace=trace, computes=False)
+    environment = virtual.environment(chip, 1, trace=trace, computes=False, alone=True, checks=checks)
     if host.has_mindspore(">=2.10"):  # MindSpore would choose the slow, pure Python one, which only older ones need
         environment["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "upb"
     return environment

@@ -1,43 +1,24 @@
 """`mindllm compile`: the full-size graph of one rank in each stage, and what it costs."""
 
-import json
-import os
-import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mindllm import console, host, storage, virtual
+from mindllm import console, host, storage
 from mindllm.config.schema import Config
-from mindllm.data import synthetic_batch
 from mindllm.errors import RunError, UserError, counted
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import EVEN_LOADS, GIB, HEADROOM, Memory, pool_bytes
 from mindllm.planning.kernels import execution
 from mindllm.planning.timing import Busy, timer
-from mindllm.rehearsal.compiler import CompiledRank, compile_ranks, compiler_environment
+from mindllm.rehearsal.back_end import BackEndCost, run_rank, why_no_cards
+from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
 from mindllm.rehearsal.counts import GraphCounts, count, peak_memory, unroll
-from mindllm.rehearsal.processes import run_apart
 from mindllm.rehearsal.replay import check_graph
 from mindllm.rehearsal.shrink import changed, describe
-from mindllm.runtime import setup
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.cost import OpCounts
-from mindllm.training.step_io import StepArgs
-from mindllm.virtual import trace
-
-_POOL_GIB = 250  # More than any card has, so that a layout which does not fit still shows its peak.
-_STEPS = 2  # The first also copies the graph's constants to the card.
-
-
-@dataclass(frozen=True)
-class BackEndCost:
-    launches: int
-    kernel_bytes: int
-    host_syncs: int
-    allocator_peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -90,6 +71,10 @@ class RankCost:
                 f"\n  back end {ran.launches:,} launches, {ran.kernel_bytes / 1e9:.1f} GB through the other kernels, "
                 f"{ran.host_syncs} host waits, and {ran.allocator_peak_bytes / GIB:.1f} GiB at the allocator's peak"
             )
+            if ran.exposed_share is not None:
+                text += (
+                    f"\n  exposed  {ran.exposed_share:.0%} of the bytes sent can overlap with no matmul or attention"
+                )
         return text
 
 
@@ -132,14 +117,12 @@ def compile_report(config: Config, arch: Architecture, out: Path, *, back_end: b
 def _with_back_end(
     config: Config, arch: Architecture, ranks: list[RankCost], compiled: list[CompiledRank]
 ) -> tuple[list[RankCost], str]:
-    left_out = "The back end's launches, bytes, waits and peak are left out:"
-    if arch.is_dropless and config.parallel.ep > 1:
-        return ranks, f"{left_out} MindSpore cannot run a rank alone when its peers decide how many tokens it gets."
+    left_out = "The back end's launches, bytes, waits, peak and overlap are left out:"
     if reason := why_no_cards(config):
         return ranks, f"{left_out} {reason}."
     try:
         with console.phase("Running each stage on a virtual card"):
-            costs = [back_end_cost(config, arch, rank) for rank in compiled]
+            costs = [run_rank(config, arch, it.world.rank, [*it.step.parameters.values()]).cost() for it in compiled]
     except RunError as error:
         return ranks, f"{left_out} {error}"
     note = "The back end ran on a virtual card, so its peak lacks CANN's workspaces and HCCL's buffers."
@@ -161,48 +144,3 @@ def _seconds(config: Config, counts: GraphCounts) -> Busy:
         sent[over if operator.startswith("AlltoAll") and config.parallel.ep > 1 else group.split()[0]] += size
     work = OpCounts(counts.matmul_flops, counts.attention_flops, counts.traffic_bytes, **sent)
     return timer(config, find_chip(config.chip))(work)
-
-
-def why_no_cards(config: Config) -> str | None:
-    """What keeps this job from running on virtual cards here, if anything does."""
-    if config.ascend.jit_level != "O0":
-        return f"jit level {config.ascend.jit_level} generates device code, which virtual cards cannot run"
-    return virtual.why_untried()
-
-
-def back_end_cost(config: Config, arch: Architecture, compiled: CompiledRank) -> BackEndCost:
-    plain = {"device_id": None, "compile_cache": None, "save_graphs": False, "profile_steps": None}
-    config = changed(config, device="ascend", ascend=plain | {"max_memory_gb": _POOL_GIB})
-    chip = changed(find_chip(config.chip), runtime_mib=(_POOL_GIB + 4) * 1024)
-    rank, held = compiled.world.rank, list(compiled.step.parameters.values())
-    with tempfile.TemporaryDirectory(prefix="mindllm-") as folder:
-        task = partial(_run_steps, config, arch, rank, held, Path(folder))
-        return run_apart({f"running rank {rank}": task}, compiler_environment(chip, Path(folder)))[0]
-
-
-def _run_steps(config: Config, arch: Architecture, rank: int, held: list[str], folder: Path) -> BackEndCost:
-    import mindspore as ms
-
-    from mindllm.training.engine import TrainEngine
-
-    world = setup.start_simulated(config, rank)
-    engine = TrainEngine(config, arch, world)
-    engine.compile()
-    for parameter in (engine.parameters[name] for name in held):  # On the host, they would take minutes and gigabytes.
-        parameter.set_data(ms.mint.zeros(parameter.shape, dtype=parameter.dtype), slice_shape=parameter.sliced)
-    batch = synthetic_batch(config, arch.vocab, step=1, dp_rank=world.dp_rank)
-    feeds = engine.prefetch((step, batch) for step in range(1, _STEPS + 1))
-    for step in range(1, _STEPS + 1):
-        ms.runtime.synchronize()
-        (path,) = folder.iterdir()
-        os.truncate(path, 0)
-        engine.step(next(feeds), StepArgs(step, config.optimizer.lr, 1.0, step - 1))
-    # The update may still be being launched. Its launches count, and this last wait for them does not.
-    waits = trace.host_syncs(_calls(path))
-    ms.runtime.synchronize()
-    calls = _calls(path)
-    return BackEndCost(len(trace.launches(calls)), trace.kernel_bytes(calls), waits, world.peak_memory())
-
-
-def _calls(path: Path) -> list[trace.Call]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()]

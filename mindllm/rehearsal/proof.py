@@ -15,6 +15,7 @@ from mindllm.config.schema import Config
 from mindllm.errors import UserError, counted
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import execution
+from mindllm.rehearsal.back_end import why_no_cards
 from mindllm.rehearsal.comparison import (
     STEPS,
     TOLERANCE,
@@ -29,7 +30,6 @@ from mindllm.rehearsal.comparison import (
     trial_batches,
 )
 from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
-from mindllm.rehearsal.costs import why_no_cards
 from mindllm.rehearsal.interpreter import ReplayError
 from mindllm.rehearsal.launches import Launches, launch_and_compare, most_ranks
 from mindllm.rehearsal.replay import ReplayedRanks

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -102,18 +103,25 @@ def start(config: Config) -> World:
 
 
 def start_simulated(config: Config, rank: int) -> World:
-    """As `start`, for one rank with no peers. MindSpore puts a copy in the place of each collective."""
-    from mindllm.runtime._mindspore import start_simulated_communication
-
+    """As `start`, for one rank with no peers, on a virtual card that is alone."""
     size = config.parallel.cards
     prepare_environment(config, size)
-    if size > 1:
-        os.environ.update(MS_SIMULATION_LEVEL="3", RANK_SIZE=str(size), RANK_ID=str(rank))
     set_mode(config)
     chip = _start_card(config, size)
     if size > 1:
-        start_simulated_communication()
+        communicate_alone(rank, size)
     return join(config, rank, size, chip)
+
+
+def communicate_alone(rank: int, size: int) -> None:
+    """The card stands in for the peers. MindSpore's own dry run would hide the collectives, and lacks some."""
+    from mindspore.mint import distributed
+
+    os.environ.update(RANK_SIZE=str(size), RANK_ID=str(rank))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    store = distributed.TCPStore(*address, world_size=size, is_master=True, wait_for_workers=False)
+    distributed.init_process_group(store=store, world_size=size, rank=rank)
 
 
 def set_mode(config: Config) -> None:

@@ -37,12 +37,15 @@ class Launch:
     widens: bool = True  # whether it works in fp32 and rounds once, or works in its operands' own type
 
 
+Binder = Callable[["Card", dict[str, Any]], Launch]
+
+
 class Card:
     def __init__(self, memory: int) -> None:
         self._memory = mmap.mmap(memory, 0)
         self._registers = np.frombuffer(self._memory, np.int32, 3)  # `Registers` in card.h
         self.first_generation = bool(os.environ["MINDLLM_VIRTUAL_FIRST_GENERATION"])
-        self._largest = int(os.environ["MINDLLM_VIRTUAL_LARGEST"] or 0)
+        self.is_alone = bool(os.environ["MINDLLM_VIRTUAL_ALONE"])
         self.rank = int(self._registers[0])
         self.overflowed = False  # the status register
         self.has_ended = False
@@ -52,6 +55,9 @@ class Card:
     @property
     def host_waits(self) -> bool:
         return bool(self._registers[1])
+
+    def is_computed(self, tensor: Array) -> bool:
+        return True
 
     def decode(self, value: Any) -> Any:
         """A tensor becomes a view of the card's memory, and a scalar a number."""
@@ -73,13 +79,18 @@ class Card:
         strides = [stride * dtype.itemsize for stride in value["strides"]] if "strides" in value else None
         return np.ndarray(shape, dtype, self._memory, value["at"] + value.get("offset", 0) * dtype.itemsize, strides)
 
-    def run(self, launch: Launch) -> None:
+    def perform(self, request: dict[str, Any], bind: Binder) -> None:
+        launch = bind(self, request)
+        self.check(launch)
+        self.run(launch)
+
+    def check(self, launch: Launch) -> None:
         operands = list(tensors([launch.inputs, launch.outputs]))
         for need, met in (limits.every_kernel(self.first_generation, operands) | launch.needs).items():
             if not met:
                 raise CardError(f"needs {need}. Its operands are {', '.join(map(describe, operands))}")
-        if self._largest and self._only_counts(operands, list(tensors(launch.outputs))):
-            return
+
+    def run(self, launch: Launch) -> None:
         results = launch.kernel(*(_widened(launch.inputs) if launch.widens else launch.inputs))
         results = results if isinstance(results, tuple | list) else (results,)
         # All are copied before any is stored, as a result may be a view of another's place.
@@ -97,15 +108,6 @@ class Card:
         if saturates and output.dtype.kind == "f" and not np.isfinite(result).all():
             self.overflowed, result = True, np.nan_to_num(result)  # the largest finite number for an infinity
         output[...] = result.reshape(output.shape)
-
-    def _only_counts(self, operands: list[Array], outputs: list[Array]) -> bool:
-        """Without the large tensors, only counters and conditions mean anything. Other small results are zero."""
-        if all(x.nbytes <= self._largest for x in operands) and all(x.dtype.kind in "biu" for x in outputs):
-            return False
-        for output in outputs:
-            if output.nbytes <= self._largest:
-                output[...] = 0
-        return True
 
 
 def tensors(values: Sequence[Any]) -> Iterator[Array]:

@@ -75,6 +75,10 @@ class Hccl:
             request.get("detail", 0),
             *operands,
         )
+        if card.is_alone:
+            if call.received is not None and card.is_computed(call.received):
+                call.received[...] = _from_likes(call)
+            return str(size)
         key = call.group, request["turn"]
         with self._lock:
             self._groups[call.group][call.rank] = card
@@ -156,6 +160,11 @@ def _complete(calls: list[Collective]) -> None:
     for call in calls:
         call.error = error
         call.done.set()
+
+
+def _from_likes(call: Collective) -> Any:
+    """What a rank that is alone would get if its peers all sent the same as it does."""
+    return 0 if call.sent is None or call.parts else _results([call] * call.size)[call.rank]
 
 
 def _results(calls: list[Collective]) -> list[Any]:

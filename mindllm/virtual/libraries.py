@@ -14,6 +14,7 @@ from mindllm.errors import RunError, UserError
 
 _HERE = Path(__file__).parent
 PRELOAD = "libmindllm_preload.so"
+ALONE = "libmindllm_alone.so"
 PYTHON_PACKAGES = "opp/built-in/op_impl/ai_core/tbe"  # where MindSpore expects CANN to have some
 _PLUGINS = (
     "libmindspore_ascend.so.2",
@@ -37,7 +38,7 @@ def cann_folder() -> Path:
     """Laid out as an installed CANN is."""
     if reason := host.why_no_rehearsal():
         raise UserError(reason)
-    sources = [Path(__file__), _HERE / "preload.cpp", *sorted(_HERE.glob("cann/*"))]
+    sources = [Path(__file__), *sorted(_HERE.glob("*.cpp")), *sorted(_HERE.glob("cann/*"))]
     recipe = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mindllm"
     home = cache / f"virtual-{host.installed('mindspore')}-{os.uname().machine}-{recipe}"
@@ -86,6 +87,7 @@ def _build(cann: Path, scratch: Path) -> None:
     for name in libraries - {"libascendcl.so"}:
         _compile("", "-shared", f"-L{folder}", "-Wl,--no-as-needed", "-lascendcl", "-o", folder / name)
     _compile((_HERE / "preload.cpp").read_text(), "-shared", "-nostdlib", "-o", folder / PRELOAD)
+    _compile((_HERE / "alone.cpp").read_text(), "-shared", "-o", folder / ALONE)
 
 
 def _the_rest(operators: list[str], others: list[str]) -> str:

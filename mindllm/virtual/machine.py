@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mindllm import host
 from mindllm.planning.chips import Chip
-from mindllm.virtual.libraries import PRELOAD, PYTHON_PACKAGES, cann_folder
+from mindllm.virtual.libraries import ALONE, PRELOAD, PYTHON_PACKAGES, cann_folder
 
 _TRIED_MINDSPORE = ">=2.7,<2.11"
 _LARGEST_COUNTED = 4096  # bytes: enough for a step's counters and conditions
@@ -23,11 +23,20 @@ def why_untried() -> str | None:
     return None
 
 
-def environment(chip: Chip, cards: int, *, trace: Path | None = None, computes: bool = True) -> dict[str, str]:
+def environment(
+    chip: Chip,
+    cards: int,
+    *,
+    trace: Path | None = None,
+    computes: bool = True,
+    alone: bool = False,
+    checks: bool = True,
+) -> dict[str, str]:
     """The variables to add. All processes that inherit them share one machine.
 
     Each rank's calls are appended to `trace`/rank_N.jsonl. Cards that do not compute take the same launches and
-    allocations, and leave their memory untouched, so that a model of any size fits this host.
+    allocations, and leave their memory untouched, so that a model of any size fits this host. With no `checks`, they
+    also take kernels that they have no model of. A card that is `alone` stands in for the peers of its one rank.
     """
     cann = cann_folder()
     own = {
@@ -37,6 +46,8 @@ def environment(chip: Chip, cards: int, *, trace: Path | None = None, computes: 
         "CARDS": cards,
         "TRACE": trace.absolute() if trace else "",
         "LARGEST": "" if computes else _LARGEST_COUNTED,
+        "ALONE": "1" * alone,
+        "CHECKS": "1" * checks,
         "SOCKET": f"mindllm-virtual-{secrets.token_hex(16)}",
         "PYTHON": sys.executable,
         "ROOT": Path(__file__).absolute().parents[2],
@@ -44,7 +55,8 @@ def environment(chip: Chip, cards: int, *, trace: Path | None = None, computes: 
     first = {
         "PATH": Path(sys.executable).parent,  # The libraries are built for this Python's MindSpore.
         "LD_LIBRARY_PATH": cann / "lib64",
-        "LD_PRELOAD": PRELOAD,  # by name, as this variable takes no path with a space
+        # By name, as this variable takes no path with a space.
+        "LD_PRELOAD": f"{PRELOAD}:{ALONE}" if alone else PRELOAD,
         "PYTHONPATH": cann / PYTHON_PACKAGES,
     }
     variables = {f"MINDLLM_VIRTUAL_{name}": str(value) for name, value in own.items()}

@@ -17,6 +17,7 @@ import numpy as np
 
 from mindllm.virtual import aclnn, aclop
 from mindllm.virtual.card import Card, CardError
+from mindllm.virtual.counting import CountingCard
 from mindllm.virtual.hccl import Hccl
 
 _FIRST_RANK_SECONDS = 60
@@ -47,7 +48,7 @@ class Server:
         with line, suppress(OSError):
             while descriptors := socket.recv_fds(line, 1, 1)[1]:
                 if card is None:
-                    card = Card(descriptors[0])
+                    card = (CountingCard if os.environ["MINDLLM_VIRTUAL_LARGEST"] else Card)(descriptors[0])
                     os.close(descriptors[0])
                     line.sendall(b"\0")
                 else:
@@ -79,7 +80,7 @@ class Server:
             return self._hccl.perform(card, request)
         card.busy_streams.add(stream)
         try:
-            card.run((aclnn if request["call"].startswith("aclnn") else aclop).bind(card, request))
+            card.perform(request, (aclnn if request["call"].startswith("aclnn") else aclop).bind)
         finally:
             card.busy_streams.remove(stream)
         return ""

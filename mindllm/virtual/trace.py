@@ -1,16 +1,25 @@
 """What a stretch of a rank's trace costs: counts of calls and of their operands' bytes, and no times."""
 
+import bisect
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import itemgetter, or_
 from typing import Any
 
 from mindllm.virtual.card import DTYPES
 
 Call = dict[str, Any]
+Tensor = dict[str, Any]
+Clock = Counter[int]  # for each stream, how many pieces of its work must be done by now
 
-_PRODUCTS = ("aclnnMm", "aclnnMatmul", "aclnnBatchMatMul", "aclnnAddmm", "aclnnFlashAttention")
-_LOOK_UPS = ("aclopGatherV2", "aclnnGather")
-_UPDATED = {"aclnnApplyAdamWV2": 3, "aclopAssignAdd": 1}  # how many of the first operands are read and also written
+_MATMULS = ("aclnnMm", "aclnnMatmul", "aclnnBatchMatMul", "aclnnAddmm", "aclnnGroupedMatmul")
+_PRODUCTS = (*_MATMULS, "aclnnFlashAttention")
+# These read only as much of their first operand as they write.
+_LOOK_UPS = ("aclopGatherV2", "aclnnGather", "aclnnGatherV2", "aclnnEmbedding", "aclnnIndexSelect", "aclopStridedSlice")
+_SCATTERS = ("aclnnScatter", "aclnnInplaceScatter", "aclnnIndexAdd", "aclopScatter")  # target, indices, values
+_OVERWRITES = ("aclnnInplaceCopy", "aclnnInplaceFill", "aclnnInplaceOne", "aclnnInplaceZero")
 
 
 def launches(calls: Sequence[Call]) -> list[Call]:
@@ -23,29 +32,118 @@ def host_syncs(calls: Sequence[Call]) -> int:
 
 
 def kernel_bytes(calls: Sequence[Call]) -> int:
-    """The least that the kernels must read and write, leaving out matrix products and flash attention."""
-    return sum(_moved(call) for call in launches(calls) if not call["call"].startswith(_PRODUCTS))
+    """The least that kernels and copies within the card must read and write, but for products and flash attention."""
+    copied = sum(call["bytes"] for call in calls if call.get("way") == "D2D")
+    return 2 * copied + sum(_moved(call) for call in launches(calls) if not call["call"].startswith(_PRODUCTS))
+
+
+def matmul_flops(calls: Sequence[Call]) -> int:
+    """Flash attention's are not among them."""
+    return sum(_flops(call) for call in calls if call["call"].startswith(_MATMULS))
+
+
+def sent_bytes(calls: Sequence[Call]) -> int:
+    return sum(_sent(call) for call in calls if call.get("sent"))
+
+
+def exposed_share(calls: Sequence[Call]) -> float | None:
+    """The share of the bytes sent that `exposed` finds. None if nothing is sent."""
+    sent = sent_bytes(calls)
+    return sent_bytes(exposed(calls)) / sent if sent else None
+
+
+def exposed(calls: Sequence[Call]) -> list[Call]:
+    """The collectives that streams, events and the host's waits put before or after every product and attention.
+
+    Any other can overlap with one. That says nothing of how much of it is hidden: only a card can tell.
+    """
+    ordered = list(_ordered(calls))
+    products: dict[int, list[Clock]] = defaultdict(list)
+    for call, clock in ordered:
+        if call["call"].startswith(_PRODUCTS):
+            products[call["stream"]].append(clock)
+
+    def can_overlap(stream: int, clock: Clock) -> bool:
+        for other, clocks in products.items():
+            # If the first product that it does not wait for waits for it, so do all the later ones.
+            first = bisect.bisect_right(clocks, clock[other], key=itemgetter(other))
+            if first < len(clocks) and clocks[first][stream] < clock[stream]:
+                return True
+        return False
+
+    return [call for call, clock in ordered if call.get("sent") and not can_overlap(call["stream"], clock)]
+
+
+def _ordered(calls: Sequence[Call]) -> Iterator[tuple[Call, Clock]]:
+    """Each piece of work on a stream, with its clock."""
+    streams: dict[int, Clock] = defaultdict(Counter)
+    events: dict[int, Clock] = defaultdict(Counter)
+    host: Clock = Counter()  # what it has waited for precedes all that it launches later
+    for call in calls:
+        name, stream = call["call"], call.get("stream")
+        if name == "aclrtSynchronizeDevice":
+            host = reduce(or_, streams.values(), host)
+        elif name == "aclrtSynchronizeEvent":
+            host |= events[call["event"]]
+        elif stream is not None:
+            clock = streams[stream] = streams[stream] | host
+            if name == "aclrtStreamWaitEvent":
+                clock |= events[call["event"]]
+            elif name == "aclrtRecordEvent":
+                events[call["event"]] = clock
+            elif name == "aclrtSynchronizeStream" or call.get("waits"):
+                host |= clock
+            else:
+                clock[stream] += 1
+                yield call, clock
+
+
+def operands(call: Call) -> list[Tensor]:
+    """Those in the card's memory, in the order of the call."""
+    return list(_on_card([call.get(key) for key in ("words", "inputs", "outputs", "sent", "received")]))
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    """An axis that is broadcast takes no memory."""
+    strides = tensor.get("strides") or [1] * len(tensor["shape"])
+    lengths = (length for length, stride in zip(tensor["shape"], strides, strict=True) if stride or not length)
+    return math.prod(lengths) * DTYPES[tensor["dtype"]].itemsize
 
 
 def _moved(call: Call) -> int:
-    name, operands = call["call"], list(_on_card([call.get(key) for key in ("words", "inputs", "outputs")]))
-    if name in _LOOK_UPS:  # It reads only as much of the table as it writes.
-        return _bytes(operands[1]) + 2 * _bytes(operands[-1])
-    if name == "aclnnScatterAdd" and operands[0]["at"] == operands[-1]["at"]:  # in place
-        return _bytes(operands[1]) + 3 * _bytes(operands[2])
-    if name in ("aclopAssign", "aclopAssignAdd"):  # Its output is its first input again.
-        operands = operands[:2]
-    distinct = {(tensor["at"], tensor.get("offset"), _bytes(tensor)) for tensor in operands[:-1]}  # x * x reads x once
-    return sum(size for *_, size in distinct) + sum(map(_bytes, operands[-1:] + operands[: _UPDATED.get(name, 0)]))
+    name, given = call["call"], operands(call)
+    sizes = list(map(tensor_bytes, given))
+    if name in _LOOK_UPS:
+        return sum(sizes[1:]) + sizes[-1]
+    if name.startswith(_SCATTERS) and len(given) > 2 and ("Inplace" in name or given[0]["at"] == given[-1]["at"]):
+        return sizes[1] + (3 if "Add" in name else 2) * sizes[2]  # in place, so only the entries that it touches
+    if name == "aclopAssign":  # Its output is its first input again.
+        return sum(sizes[:2])
+    if name == "aclopAssignAdd":
+        return sum(sizes[:2]) + sizes[0]
+    if name.startswith(_OVERWRITES):
+        return sum(sizes)
+    updated = 3 if name == "aclnnApplyAdamWV2" else name.startswith("aclnnInplace")  # read, and also written
+    once = {(x["at"], x.get("offset"), size) for x, size in zip(given[:-1], sizes, strict=False)}  # x * x reads x once
+    return sum(size for *_, size in once) + sum(sizes[-1:] + sizes[:updated])
 
 
-def _on_card(value: Any) -> Iterator[dict[str, Any]]:
+def _flops(call: Call) -> int:
+    a, b, *_ = operands(call)[call["call"] == "aclnnAddmm" :]
+    return 2 * math.prod(a["shape"]) * b["shape"][-1]
+
+
+def _sent(call: Call) -> int:
+    """A ring sends (n - 1) / n of the whole tensor, and an all-reduce is two rings."""
+    whole, size = max(map(tensor_bytes, operands(call)), default=0), call["size"]
+    if call["call"] == "HcclSend":
+        return whole
+    return whole * (size - 1) // size * (2 if call["call"] == "HcclAllReduce" else 1)
+
+
+def _on_card(value: Any) -> Iterator[Tensor]:
     if isinstance(value, list):
         for item in value:
             yield from _on_card(item)
     elif isinstance(value, dict) and value.get("at") is not None:
         yield value
-
-
-def _bytes(tensor: dict[str, Any]) -> int:
-    return math.prod(tensor["shape"]) * DTYPES[tensor["dtype"]].itemsize

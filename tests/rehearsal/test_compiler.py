@@ -29,7 +29,7 @@ def load_and_save(config, arch, rank):
 def test_a_partitioned_engine_holds_its_own_slices_and_nothing_else():
     layout = "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.shard_optimizer=true train.precision=bf16"
     config, arch = toy(layout)
-    card = virtual.environment(find_chip(config.chip), 1)
+    card = virtual.environment(find_chip(config.chip), 1, alone=True)
     ((slices, allocated),) = run_apart({"rank 7": partial(load_and_save, config, arch, 7)}, card)
     assert "accu_grads.head.weight" in allocated
     assert not [name for name in allocated if "layers.0" in name or "embedding" in name]

@@ -123,9 +123,9 @@ def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe
     assert all(rank["fits"] for rank in report["ranks"]), report
     config = load_config(RECIPES[recipe])
     arch = resolve_architecture(config.model, lora=config.lora)
-    if arch.is_dropless:  # The back end cannot run a rank alone.
+    if arch.is_dropless:
         assert EVEN_LOADS in report["notes"]
-    for rank in [] if arch.is_dropless else report["ranks"]:
+    for rank in report["ranks"]:
         print(f"\n{rank['launches']} launches, and a peak of {rank['allocator_peak_bytes'] / 2**30:.1f} GiB")
         assert rank["allocator_peak_bytes"] < rank["memory_bytes"]["limit"]
     assert_formulas_hold(config, arch, report)
