@@ -1,216 +1,221 @@
-"""One optimizer step on rank 0, ours beside MindFormers 1.9's, from the same partitioner and counted by the same code.
+"""One optimizer step of rank 0 on a virtual card, ours beside MindFormers 1.9's, counted from both traces alike.
 
 python benchmarks/compiled_step.py
-python benchmarks/compiled_step.py dp8 dp2mp4
+python benchmarks/compiled_step.py dp8 dp2mp4 --keep peers
 python benchmarks/compiled_step.py dp8 --layers 2 --side mindllm --breakdown
 """
 
 import argparse
+import hashlib
+import json
 import os
 import pickle
 import sys
 import tempfile
-import time
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 
-from harness import ROOT, Side, interpreter, place, print_table, take_turns, verdict
+from harness import ROOT, Side, interpreter, print_table, take_turns, verdict
 
 from mindllm.api.job import Job
 from mindllm.config import Config
-from mindllm.planning.chips import find_chip
-from mindllm.rehearsal.compiler import compiler_environment, on_simulated_ranks
-from mindllm.rehearsal.counts import count, peak_memory, unroll
-from mindllm.rehearsal.graph import TensorType, from_mindir
+from mindllm.rehearsal.back_end import roomy_card, run_rank
+from mindllm.virtual import trace
+from mindllm.virtual.card import DTYPES
 
-MATMUL, SENT, TRAFFIC = "matmul, TFLOP", "sent, GB", "other operators, GB"
-ACTIVATIONS, MEMORY, COMPILING = "peak activations, GiB", "peak memory, GiB", "time to compile, s"
-BREAKDOWN_ROWS = 40
+OURS, PEER, PEER_FP32 = "mindllm", "MindFormers", "with fp32 weights"
+LAUNCHES, TRAFFIC, ACLOP, SYNCS = "kernel launches", "other kernels, GB", "launches by aclop", "host syncs"
+PEAK, MATMUL, SENT, EXPOSED = "allocator's peak, GiB", "matmul, TFLOP", "sent, GB", "exposed, % of sent"
+BREAKDOWN_ROWS = 60
 
-# Baichuan2-7B's shape with a plain head, and a plain causal mask: what MindFormers' Llama computes.
-LLAMA = Config(
-    model={"family": "baichuan2", "size": "7b", "head": "plain"},
+# Plain causal rows, as the peer's are.
+COMMON = Config(
     data={"seq_length": 4096, "packing": False, "mask": "segments"},
-    train={"steps": 1, "micro_batch": 1, "precision": "bf16"},
+    train={"steps": 10, "global_batch": 8, "micro_batch": 1, "precision": "bf16"},
     optimizer={"weight_decay": 0.1, "clip_norm": 1.0},
+    parallel={"shard_optimizer": True},
 )
-DP8 = ("parallel.dp=8", "parallel.shard_optimizer=true")
-DP2_MP4 = ("parallel.dp=2", "parallel.mp=4", "parallel.sequence=true", "parallel.shard_optimizer=true")
-RECIPE_7B, RECIPE_13B = (ROOT / f"configs/baichuan2/finetune_{size}_64gb.yaml" for size in ("7b", "13b"))
+LLAMA = ("model.family=baichuan2", "model.size=7b", "model.head=plain")
+QWEN3_MOE = ("model.family=qwen3_moe", "model.size=30b-a3b")
 
 
 @dataclass(frozen=True)
 class Case:
-    config: Config | Path
-    overrides: tuple[str, ...] = ()
-    peer: dict | None = None  # MindFormers' parallel settings besides the degrees
-    targets: dict = field(default_factory=dict)  # the most that each figure may be, as a share of the peer's
+    overrides: tuple[str, ...]
+    ratios: dict  # the most that each figure may be, as a share of the peer's
+    syncs: int | None = None  # the most, as a count
 
 
 CASES = {
-    "dp8": Case(
-        LLAMA, (*DP8, "train.global_batch=8"), {}, {MATMUL: 1, SENT: 1, TRAFFIC: 0.55, ACTIVATIONS: 1, COMPILING: 0.7}
-    ),
+    "dp8": Case((*LLAMA, "parallel.dp=8"), {LAUNCHES: 0.5, TRAFFIC: 0.5, ACLOP: 1, PEAK: 0.98, MATMUL: 1, SENT: 1}, 4),
     "dp2mp4": Case(
-        LLAMA, (*DP2_MP4, "train.global_batch=2"), {}, {MATMUL: 0.85, SENT: 0.85, TRAFFIC: 0.5, ACTIVATIONS: 1}
+        (*LLAMA, "parallel.dp=2", "parallel.mp=4", "parallel.sequence=true"),
+        {LAUNCHES: 0.55, TRAFFIC: 0.65, ACLOP: 1, PEAK: 1, MATMUL: 1, SENT: 1},
+        4,
     ),
-    # By default MindFormers splits neither the vocabulary nor the stream over mp. It can do both.
-    "dp2mp4-split": Case(LLAMA, (*DP2_MP4, "train.global_batch=2"), {"vocab_emb_dp": False, "use_seq_parallel": True}),
-    "7b": Case(RECIPE_7B, ("model.weights=null",)),
-    "13b": Case(RECIPE_13B, ("model.weights=null",)),
-    "7b-micro8": Case(RECIPE_7B, ("model.weights=null", "train.global_batch=16")),
-    "13b-micro8": Case(RECIPE_13B, ("model.weights=null", "train.global_batch=8")),
+    # Eight of its 48 layers, as eight cards cannot hold them all.
+    "ep8": Case(
+        (*QWEN3_MOE, "model.layers=8", "parallel.dp=8", "parallel.ep=8"),
+        dict.fromkeys((LAUNCHES, TRAFFIC, ACLOP, SYNCS, PEAK, MATMUL, SENT, EXPOSED), 1),
+    ),
 }
 
 
-@lru_cache(maxsize=1)  # two cases differ only in the peer
-def compile_ours(config, arch):
-    """The graph, and the seconds from the first constructor to the end of the compile, as the peer's are taken."""
-    from compiled_step import _compile_rank  # under a name that the compiling process can import
-
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))
-    return on_simulated_ranks(config, [0], partial(_compile_rank, config, arch))[0]
-
-
-def _compile_rank(config, arch, world):
-    from mindllm.runtime._mindspore import compiled_graph
-    from mindllm.training.engine import TrainEngine
-
-    started = time.perf_counter()
-    engine = TrainEngine(config, arch, world)
-    engine.compile_step()
-    seconds = time.perf_counter() - started
-    return from_mindir(compiled_graph(engine.cell)), seconds
-
-
-def compile_peer(settings, config, arch):
-    import mindspore
-    from mindspore.train.mind_ir_pb2 import ModelProto
-
+def peer_request(config, arch, weights):
     model = {
-        "num_layers": arch.layers,
+        "num_hidden_layers": arch.layers,
         "hidden_size": arch.hidden,
-        "num_heads": arch.heads,
         "intermediate_size": arch.ffn,
+        "num_attention_heads": arch.heads,
+        "num_key_value_heads": arch.kv_heads,
+        "head_dim": arch.head_dim or arch.hidden // arch.heads,
         "vocab_size": arch.vocab,
         "seq_length": config.data.seq_length,
+        "max_position_embeddings": config.data.seq_length,
+        "params_dtype": weights,
     }
-    parallel = {"data_parallel": config.parallel.dp, "model_parallel": config.parallel.mp, **settings}
+    if arch.experts:
+        model |= {
+            "num_experts": arch.experts,
+            "num_experts_per_tok": arch.top_k,
+            "moe_intermediate_size": arch.expert_ffn,
+            "norm_topk_prob": arch.normalize_top_k,
+            "moe_aux_loss_coeff": arch.balance_loss,
+            "routed_scaling_factor": arch.router_scale,
+        }
+    degrees = config.parallel.model_dump(include={"dp", "mp", "ep"})
+    return {"task": "run_step", "model": model, **degrees, "micro_batches": config.accumulation}
+
+
+def run_peer(config, request):
+    """Its traced step, pickled."""
+    mindspore = distribution("mindspore")
     with tempfile.TemporaryDirectory() as folder:
-        # The peer's environment pins an older MindSpore. It borrows ours, so that both meet the same partitioner.
-        Path(folder, "mindspore").symlink_to(mindspore.__path__[0])
-        environment = compiler_environment(find_chip(config.chip))
+        traces, out = Path(folder, "traces"), Path(folder, "step")
+        traces.mkdir()
+        # The peer's environment pins an older MindSpore. It borrows ours, so that both meet the same back end.
+        for path in Path(mindspore.locate_file("")).glob("mindspore*"):
+            Path(folder, path.name).symlink_to(path)
+        environment = roomy_card(config, traces, checks=False)  # The card has no model of some of the peer's kernels.
         environment["PYTHONPATH"] = os.pathsep.join([folder, str(ROOT), environment["PYTHONPATH"]])
-        out = Path(folder, "graph")
-        request = {"task": "compile_step", "model": model, "parallel": parallel, "out": str(out)}
+        request = request | {"traces": str(traces), "out": str(out)}
         side = Side(interpreter("MINDLLM_MINDFORMERS_PYTHON"), "mindformers_step.py", request, environment)
-        compiling, _ = take_turns({"MindFormers": side}, 2)["MindFormers"]
-        if compiling.result != mindspore.__version__:
-            sys.exit(f"The peer compiled with MindSpore {compiling.result}, and not with {mindspore.__version__}.")
-        return from_mindir(ModelProto.FromString(out.read_bytes())), compiling.seconds
+        (turn,) = take_turns({PEER: side}, 1)[PEER]
+        if turn.result != mindspore.version:
+            sys.exit(f"The peer ran on MindSpore {turn.result}, and not on {mindspore.version}.")
+        return out.read_bytes()
 
 
-def kept(path, compile_step):
-    if path is None:
-        return compile_step()
+def peer_step(config, arch, weights, keep):
+    request = peer_request(config, arch, weights)
+    if keep is None:
+        return pickle.loads(run_peer(config, request))
+    recipe = [request, distribution("mindspore").version, (ROOT / "benchmarks/sides/mindformers_step.py").read_text()]
+    path = keep / f"{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]}.pickle"
     if path.exists():
-        print(f"The peer's graph and its time are an earlier run's, from {path}.")
+        print(f"The peer's trace with {weights} weights is an earlier run's, from {path}.")
     else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(pickle.dumps(compile_step()))
+        keep.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(run_peer(config, request))
     return pickle.loads(path.read_bytes())
 
 
-def counts(calls, parallel):
-    counts = count(calls, parallel)
+def figures(side, step):
+    launches, cost = trace.launches(step.calls), step.cost()
+    if not any("AdamW" in call["call"] for call in launches):
+        sys.exit(f"{side} skipped its update, so its trace is not that of a whole step.")
     return {
-        MATMUL: counts.matmul_flops / 1e12,
-        SENT: counts.sent_bytes.total() / 1e9,
-        TRAFFIC: counts.traffic_bytes / 1e9,
+        LAUNCHES: cost.launches,
+        TRAFFIC: cost.kernel_bytes / 1e9,
+        ACLOP: sum(call["call"].startswith("aclop") for call in launches),
+        SYNCS: cost.host_syncs,
+        PEAK: cost.allocator_peak_bytes / 2**30,
+        MATMUL: trace.matmul_flops(launches) / 1e12,
+        SENT: trace.sent_bytes(step.calls) / 1e9,
+        EXPOSED: 100 * (cost.exposed_share or 0),
     }
 
 
-def figures(calls, parallel, seconds):
-    memory = peak_memory(calls)
-    peaks = {ACTIVATIONS: memory.transient / 2**30, MEMORY: memory.peak / 2**30}
-    return counts(calls, parallel) | peaks | {COMPILING: seconds}
+def shown(figure):
+    return f"{figure:,}" if isinstance(figure, int) else f"{figure:.2f}"
 
 
-def largest_tensor(call):
-    results = (call.type,) if isinstance(call.type, TensorType) else call.type or ()
-    operands = [kind for operand in call.operand_types for kind in (operand if type(operand) is tuple else (operand,))]
-    tensors = [kind for kind in (*results, *operands) if isinstance(kind, TensorType)]
-    largest = max(tensors, key=lambda kind: kind.bytes, default=None)
-    return f"{largest.dtype}{list(largest.shape)}" if largest else ""
+def print_comparison(title, sides, case):
+    header, rows = [title, *sides], []
+    for figure in next(iter(sides.values())):
+        rows.append([figure, *(shown(side[figure]) for side in sides.values())])
+        if OURS in sides and PEER in sides:
+            # Only with fp32 weights does the peer update, and sum micro-batches, as precisely as we do.
+            ours, theirs = sides[OURS][figure], sides[PEER_FP32 if figure == PEAK else PEER][figure]
+            if figure == SYNCS and case.syncs:
+                target = f"as a count, {verdict(ours, at_most=case.syncs)}"
+            else:
+                target = verdict(round(ours / theirs, 3), at_most=case.ratios.get(figure))
+            rows[-1] += [f"{ours / theirs:.3f}", f"beside fp32, {target}" if figure == PEAK and target else target]
+    print_table([*header, "ratio", "target"][: len(rows[0])], rows)
 
 
-def print_breakdown(calls, parallel):
-    times, amounts = Counter(), {figure: Counter() for figure in (TRAFFIC, SENT, MATMUL)}
+def largest_operand(call):
+    largest = max(trace.operands(call), key=trace.tensor_bytes, default=None)
+    return f"{DTYPES[largest['dtype']]}{largest['shape']}" if largest else ""
+
+
+def print_breakdown(calls):
+    kernels = trace.launches(calls) + [call for call in calls if call.get("way") == "D2D"]
+    for describe in (lambda _: "", largest_operand):
+        alike = defaultdict(list)
+        for call in kernels:
+            alike[f"{call['call']} {describe(call)}"].append(call)
+        rows = [(name, len(same), trace.kernel_bytes(same) / 1e9) for name, same in alike.items()]
+        # Those that weigh most, in launches or in bytes.
+        total = trace.kernel_bytes(calls) / 1e9
+        rows = sorted(rows, key=lambda row: -max(row[1] / len(kernels), row[2] / total))[:BREAKDOWN_ROWS]
+        print_table(("kernel", "launches", "GB"), [(name, shown(count), shown(size)) for name, count, size in rows])
+    alike, exposed = defaultdict(list), set(map(id, trace.exposed(calls)))
     for call in calls:
-        key = call.node.operator, place(call.node.scope), largest_tensor(call)
-        times[key] += 1
-        for figure, amount in counts([call], parallel).items():
-            amounts[figure][key] += amount
-    by_operator = Counter()
-    for (operator, *_), amount in amounts[TRAFFIC].items():
-        by_operator[operator] += amount
-    print(
-        f"{TRAFFIC}:", ", ".join(f"{name} {size:.1f}" for name, size in by_operator.most_common() if size > 0.05), "\n"
-    )
-    for figure, amount in amounts.items():
-        top = [(key, size) for key, size in amount.most_common(BREAKDOWN_ROWS) if size > amount.total() / 1000]
-        rows = [(*key, str(times[key]), f"{size:.2f}") for key, size in top]
-        print_table(("operator", "place", "largest tensor", "calls", figure), rows)
-
-
-def print_comparison(name, sides, targets):
-    rows = [[figure, *(f"{side[figure]:.2f}" for side in sides.values())] for figure in next(iter(sides.values()))]
-    if len(sides) == 1:
-        return print_table((name, *sides), rows)
-    for row in rows:
-        ratio = sides["mindllm"][row[0]] / sides["mindformers"][row[0]]
-        row += [f"{ratio:.3f}", verdict(ratio, at_most=targets.get(row[0]))]
-    print_table((name, *sides, "ratio", "target"), rows)
+        if call.get("sent"):
+            alike[f"{call['call']} over {call['size']}"].append(call)
+    rows = []
+    for name, same in alike.items():
+        sizes = (trace.sent_bytes(some) / 1e9 for some in (same, [call for call in same if id(call) in exposed]))
+        rows.append((name, shown(len(same)), *map(shown, sizes)))
+    print_table(("collective", "calls", SENT, "exposed, GB"), rows)
 
 
 def run(name, arguments):
     case, layers = CASES[name], [f"model.layers={arguments.layers}"] if arguments.layers else []
-    job = Job.load(case.config, [*case.overrides, *layers, *arguments.set])
+    job = Job.load(COMMON, [*case.overrides, *layers, *arguments.set])
     config, arch = job.config, job.architecture()
-    compilers = {"mindllm": partial(compile_ours, config, arch)}
-    if case.peer is not None:
-        path = arguments.keep and arguments.keep / f"{name}_{arch.layers}_layers.pickle"
-        compilers["mindformers"] = partial(kept, path, partial(compile_peer, case.peer, config, arch))
-    sides = {}
-    for side, compile_step in compilers.items():
-        if arguments.side in (side, None):
-            graph, seconds = compile_step()
-            calls = unroll(graph, config.accumulation)
-            sides[side] = figures(calls, config.parallel, seconds)
-            if arguments.breakdown:
-                print(f"{name}, {side}")
-                print_breakdown(calls, config.parallel)
-    if sides:
-        title = f"{name}, {arch.layers} layers, {config.accumulation} micro-batch(es)"
-        print_comparison(title, sides, {} if arguments.layers else case.targets)
+    steps = {}
+    if arguments.side != "mindformers":
+        steps[OURS] = run_rank(config, arch, 0)
+    if arguments.side != "mindllm":
+        steps[PEER] = peer_step(config, arch, "bfloat16", arguments.keep)
+        steps[PEER_FP32] = peer_step(config, arch, "float32", arguments.keep)
+    for side in (OURS, PEER) if arguments.breakdown else ():
+        if side in steps:
+            print(f"{name}, {side}")
+            print_breakdown(steps[side].calls)
+    title = f"{name}, {arch.layers} layers, {config.accumulation} micro-batch(es)"
+    sides = {side: figures(side, step) for side, step in steps.items()}
+    print_comparison(title, sides, Case(case.overrides, {}) if arguments.layers else case)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--layers", type=int, help="cut the model to this many layers; the targets then do not apply")
-    parser.add_argument("--side", choices=["mindllm", "mindformers"], help="compile only this one")
-    parser.add_argument("--breakdown", action="store_true", help="list the costs by operator and place")
+    parser.add_argument("--side", choices=["mindllm", "mindformers"], help="run only this one")
+    parser.add_argument("--breakdown", action="store_true", help="list the costs by kernel, operand and collective")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override our config")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the peer's graphs here, and reuse them")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the peer's traces here, and reuse them")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"no case {unknown[0]}; choose from {', '.join(CASES)}")
-    print(
-        "Counts from the compiled graphs, before back-end fusion. Only the compile is timed; nothing ran on a card.\n"
-    )
+    print("Counts from MindSpore's back end on a virtual card, with even loads on experts. Nothing is timed or")
+    print("extrapolated, and nothing ran on a real card.\n")
     for name in arguments.cases:
         run(name, arguments)
 
