@@ -1,4 +1,4 @@
-"""Tokens a second of fp32 training on CPU, beside transformers with fused AdamW, from the same weights and tokens.
+"""Speed and peak memory of fp32 training on CPU, beside transformers with fused AdamW, on the same weights and tokens.
 
 python benchmarks/cpu_training.py
 python benchmarks/cpu_training.py --model 10m --no-torch-compile
@@ -36,9 +36,10 @@ class Case(NamedTuple):
     weights: str | None  # None is a new LLAMA_10M
     rows: int
     steps: int
+    most_gib: float | None = None  # our target for peak resident memory
 
 
-CASES = {"10m": Case(None, rows=8, steps=22), "135m": Case(SMOLLM2, rows=4, steps=4)}
+CASES = {"10m": Case(None, rows=8, steps=22), "135m": Case(SMOLLM2, rows=4, steps=4, most_gib=8)}
 
 
 def flops_a_token(arch):
@@ -67,14 +68,17 @@ def run(name, level, arguments, folder):
     limit = 2 * PRODUCTS["times"] * PRODUCTS["size"] ** 3 / median_seconds(turns["limit"])
     speeds = {side: case.rows * LENGTH / median_seconds(turns[side]) for side in sides}
     speeds[f"matmuls alone, at {limit / 1e9:.0f} GFLOP/s"] = limit / flops_a_token(arch)
-    losses = {side: turns[side][-1].result for side in sides}
+    losses, peaks = ({side: turns[side][-1].result[key] for side in sides} for key in ("loss", "peak_gib"))
 
     rows = []
     for side, speed in speeds.items():
-        ratio, loss = speed / speeds["transformers"], f"{losses[side]:.4f}" if side in losses else ""
-        target = verdict(ratio, at_least=1) if side.startswith("mindllm") else ""
-        rows.append((side, f"{speed:.0f}", f"{ratio:.2f}", target, loss))
-    print_table((f"{name}, {case.rows} x {LENGTH}", "tokens/s", "ratio", "target", "last loss"), rows)
+        ratio, is_ours = speed / speeds["transformers"], side.startswith("mindllm")
+        peak, loss = (f"{peaks[side]:.2f}", f"{losses[side]:.4f}") if side in sides else ("", "")
+        speed_target = verdict(ratio, at_least=1) if is_ours else ""
+        peak_target = verdict(peaks[side], at_most=case.most_gib) if is_ours else ""
+        rows.append((side, f"{speed:.0f}", f"{ratio:.2f}", speed_target, peak, peak_target, loss))
+    columns = ("tokens/s", "ratio", "target", "peak resident GiB", "target", "last loss")
+    print_table((f"{name}, {case.rows} x {LENGTH}", *columns), rows)
     if not np.allclose(list(losses.values()), losses["transformers"], rtol=1e-3):
         sys.exit("The losses differ, so the sides did not do the same work.")
 
@@ -86,7 +90,7 @@ def main():
     parser.add_argument("--no-torch-compile", dest="torch_compile", action="store_false", help="it takes minutes")
     parser.add_argument("--profile", action="store_true", help="list the time of one of our steps by operator instead")
     arguments = parser.parse_args()
-    for name, level in itertools.product(arguments.model, arguments.jit_level):  # together they would not fit 24 GiB
+    for name, level in itertools.product(arguments.model, arguments.jit_level):  # one at a time, to spare memory
         with tempfile.TemporaryDirectory() as scratch:
             run(name, level, arguments, Path(scratch))
 

@@ -1,7 +1,7 @@
 """mindllm in fp32 on CPU, with the tasks of transformers_cpu.py."""
 
 import numpy as np
-from turns import serve
+from turns import peak_gib, serve
 
 from mindllm import checkpoint, runtime
 from mindllm.config import Config
@@ -33,7 +33,8 @@ def train(weights, tokens, jit_level, **optimizer):
     engine.load(source)
     yield
     for done, feed in enumerate(engine.prefetch(enumerate(map(plain_batch, tokens), 1))):
-        yield engine.step(feed, StepArgs(done + 1, config.optimizer.lr, loss_scale=1, updates=done)).loss
+        result = engine.step(feed, StepArgs(done + 1, config.optimizer.lr, loss_scale=1, updates=done))
+        yield {"loss": result.loss, "peak_gib": peak_gib()}
 
 
 def decode(weights, prompts, new_tokens):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
-from turns import serve
+from turns import peak_gib, serve
 
 
 def create(folder, **shape):
@@ -21,7 +21,7 @@ def multiply(size, times):
 
 
 def train(weights, tokens, compiled, clip_norm, weight_decay, **adamw):
-    """A turn is a step, and gives its loss. `tokens` names a file of [steps, rows, length + 1] ids."""
+    """A turn is a step: its loss, and the peak memory. `tokens` names a file of [steps, rows, length + 1] ids."""
     model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32).train()
     matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wide] for wide in (True, False))
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": others, "weight_decay": 0}]
@@ -39,7 +39,7 @@ def train(weights, tokens, compiled, clip_norm, weight_decay, **adamw):
         torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
         optimizer.step()
         optimizer.zero_grad()
-        yield loss.item()
+        yield {"loss": loss.item(), "peak_gib": peak_gib()}
 
 
 def decode(weights, prompts, new_tokens):

@@ -4,6 +4,12 @@ import json
 import socket
 import sys
 import time
+from pathlib import Path
+
+
+def peak_gib():
+    """The most that this process has had resident. `getrusage` would count its parent's memory at the fork too."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
 
 
 def serve(*tasks):
