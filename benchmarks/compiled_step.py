@@ -174,9 +174,8 @@ def print_breakdown(calls):
         rows = sorted(rows, key=lambda row: -max(row[1] / len(kernels), row[2] / total))[:BREAKDOWN_ROWS]
         print_table(("kernel", "launches", "GB"), [(name, shown(count), shown(size)) for name, count, size in rows])
     alike, exposed = defaultdict(list), set(map(id, trace.exposed(calls)))
-    for call in calls:
-        if call.get("sent"):
-            alike[f"{call['call']} over {call['size']}"].append(call)
+    for call in trace.collectives(calls):
+        alike[f"{call['call']} over {call['size']}"].append(call)
     rows = []
     for name, same in alike.items():
         sizes = (trace.sent_bytes(some) / 1e9 for some in (same, [call for call in same if id(call) in exposed]))

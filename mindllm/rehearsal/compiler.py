@@ -19,6 +19,8 @@ from mindllm.spec.architecture import Architecture
 
 Compiled = TypeVar("Compiled")
 
+_CARDS_A_NODE = 8  # MindSpore gives MC2 only a group within one node.
+
 
 @dataclass(frozen=True)
 class CompiledRank:
@@ -44,8 +46,8 @@ def on_simulated_ranks(
 
 
 def compiler_environment(chip: Chip, trace: Path | None = None, *, checks: bool = True) -> dict[str, str]:
-    """One card that computes nothing, for a rank whose peers are simulated."""
-    environment = virtual.environment(chip, 1, trace=trace, computes=False, alone=True, checks=checks)
+    """Cards that compute nothing, for a rank whose peers are simulated."""
+    environment = virtual.environment(chip, _CARDS_A_NODE, trace=trace, computes=False, alone=True, checks=checks)
     if host.has_mindspore(">=2.10"):  # MindSpore would choose the slow, pure Python one, which only older ones need
         environment["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "upb"
     return environment

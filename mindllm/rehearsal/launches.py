@@ -40,7 +40,7 @@ SAVED_STEPS = (3, 6)  # The first launch ends at the first, and the second resum
 _END = "</s>"
 _MOST_WORDS = 64
 _DATA_KEYS = {"seq_length", "packing", "reset_position_ids", "reset_attention_mask", "loss_average", "mask"}
-_ASCEND_KEYS = {"fused", "sink", "deterministic"}
+_ASCEND_KEYS = {"fused", "mc2", "sink", "deterministic"}
 
 
 @dataclass

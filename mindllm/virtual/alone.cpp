@@ -9,10 +9,11 @@ struct TcpNodeBase {
   std::string GetMetadata(const std::string &key, unsigned timeout);
 };
 
-// Each rank is on a host of its own, so that every one takes card 0.
+// Each host is like this one, and full.
 std::vector<std::string> TcpNodeBase::GetHostNames(const std::string &) {
   std::vector<std::string> names(atoi(getenv("RANK_SIZE")));
-  for (size_t rank = 0; rank < names.size(); rank++) names[rank] = std::to_string(rank);
+  size_t cards = atoi(getenv("MINDLLM_VIRTUAL_CARDS"));
+  for (size_t rank = 0; rank < names.size(); rank++) names[rank] = std::to_string(rank / cards);
   return names;
 }
 

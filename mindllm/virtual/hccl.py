@@ -61,11 +61,13 @@ class Hccl:
 
     def perform(self, card: Card, request: dict[str, Any]) -> str:
         """Answers with the group's size."""
+        return str(self.exchange(card, request, *card.decode([request.get("sent"), request.get("received")])))
+
+    def exchange(self, card: Card, request: dict[str, Any], sent: Array | None, received: Array | None) -> int:
         joins = request["call"] == "HcclCommInit"
         if joins and int(request["connect_timeout"]) not in _CONNECT_SECONDS:
             raise CardError(f"needs HCCL_CONNECT_TIMEOUT between 120 and 7200, not {request['connect_timeout']}")
         size = _ranks_in_table(request) if "table" in request else request["size"]
-        operands = card.decode([request.get(key) for key in ("sent", "received", "parts")])
         call = Collective(
             card,
             request["call"],
@@ -73,12 +75,14 @@ class Hccl:
             size,
             request["rank"],
             request.get("detail", 0),
-            *operands,
+            sent,
+            received,
+            request.get("parts"),
         )
         if card.is_alone:
             if call.received is not None and card.is_computed(call.received):
                 call.received[...] = _from_likes(call)
-            return str(size)
+            return size
         key = call.group, request["turn"]
         with self._lock:
             self._groups[call.group][call.rank] = card
@@ -90,7 +94,7 @@ class Hccl:
             self._wait(key, call, float(request["connect_timeout" if joins else "exec_timeout"]))
         if call.error:
             raise CardError(call.error)
-        return str(size)
+        return size
 
     def _wait(self, key: tuple[str, str], call: Collective, timeout: float) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))

@@ -11,11 +11,12 @@ import struct
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mindllm.virtual import aclnn, aclop
+from mindllm.virtual import aclnn, aclop, mc2
 from mindllm.virtual.card import Card, CardError
 from mindllm.virtual.counting import CountingCard
 from mindllm.virtual.hccl import Hccl
@@ -78,6 +79,9 @@ class Server:
         card.last_active = time.monotonic()
         if request["call"].startswith("Hccl"):
             return self._hccl.perform(card, request)
+        if request["call"] in mc2.KERNELS:  # It may only be waiting for its peers, so its stream is not marked as busy.
+            card.perform(request, partial(mc2.bind, self._hccl))
+            return ""
         card.busy_streams.add(stream)
         try:
             card.perform(request, (aclnn if request["call"].startswith("aclnn") else aclop).bind)

@@ -8,13 +8,14 @@ from functools import reduce
 from operator import itemgetter, or_
 from typing import Any
 
+from mindllm.virtual import mc2
 from mindllm.virtual.card import DTYPES
 
 Call = dict[str, Any]
 Tensor = dict[str, Any]
 Clock = Counter[int]  # for each stream, how many pieces of its work must be done by now
 
-_MATMULS = ("aclnnMm", "aclnnMatmul", "aclnnBatchMatMul", "aclnnAddmm", "aclnnGroupedMatmul")
+_MATMULS = ("aclnnMm", "aclnnMatmul", "aclnnBatchMatMul", "aclnnAddmm", "aclnnGroupedMatmul", *mc2.KERNELS)
 _PRODUCTS = (*_MATMULS, "aclnnFlashAttention")
 # These read only as much of their first operand as they write.
 _LOOK_UPS = ("aclopGatherV2", "aclnnGather", "aclnnGatherV2", "aclnnEmbedding", "aclnnIndexSelect", "aclopStridedSlice")
@@ -42,8 +43,13 @@ def matmul_flops(calls: Sequence[Call]) -> int:
     return sum(_flops(call) for call in calls if call["call"].startswith(_MATMULS))
 
 
+def collectives(calls: Sequence[Call]) -> list[Call]:
+    """Those that send something, and the kernels that have one fused into them."""
+    return [call for call in calls if call.get("sent") or call["call"] in mc2.KERNELS]
+
+
 def sent_bytes(calls: Sequence[Call]) -> int:
-    return sum(_sent(call) for call in calls if call.get("sent"))
+    return sum(map(_sent, collectives(calls)))
 
 
 def exposed_share(calls: Sequence[Call]) -> float | None:
@@ -55,7 +61,7 @@ def exposed_share(calls: Sequence[Call]) -> float | None:
 def exposed(calls: Sequence[Call]) -> list[Call]:
     """The collectives that streams, events and the host's waits put before or after every product and attention.
 
-    Any other can overlap with one. That says nothing of how much of it is hidden: only a card can tell.
+    Any other can overlap with one, as a fused one does with its own. How much of it is then hidden, only a card shows.
     """
     ordered = list(_ordered(calls))
     products: dict[int, list[Clock]] = defaultdict(list)
@@ -130,15 +136,20 @@ def _moved(call: Call) -> int:
 
 def _flops(call: Call) -> int:
     a, b, *_ = operands(call)[call["call"] == "aclnnAddmm" :]
-    return 2 * math.prod(a["shape"]) * b["shape"][-1]
+    gathered = call["size"] if call["call"] == "aclnnAllGatherMatmul" else 1
+    return 2 * gathered * math.prod(a["shape"]) * b["shape"][-1]
 
 
 def _sent(call: Call) -> int:
     """A ring sends (n - 1) / n of the whole tensor, and an all-reduce is two rings."""
-    whole, size = max(map(tensor_bytes, operands(call)), default=0), call["size"]
-    if call["call"] == "HcclSend":
-        return whole
-    return whole * (size - 1) // size * (2 if call["call"] == "HcclAllReduce" else 1)
+    name, size, sizes = call["call"], call["size"], list(map(tensor_bytes, operands(call)))
+    if name == "HcclSend":
+        return sum(sizes)
+    if name == "aclnnAllGatherMatmul":
+        whole = size * sizes[0]
+    else:
+        whole = size * sizes[-1] if name.endswith("ReduceScatter") else sum(sizes[-1:])
+    return whole * (size - 1) // size * (2 if name.endswith("AllReduce") else 1)
 
 
 def _on_card(value: Any) -> Iterator[Tensor]:

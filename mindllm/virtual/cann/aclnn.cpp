@@ -44,16 +44,18 @@ struct TensorList : Handle {
 
 struct Executor {
   std::vector<std::pair<const Handle *, string>> words;  // a handle, whose address may yet change, or a plain value
+  std::vector<string> names;
   string reals;
   bool repeatable = false;
 };
 
 // A word that is no handle is a number, or points to a name such as "BSND". The kernel reads it, as it may be wild.
-string json_word(uint64_t word) {
+string json_word(uint64_t word, std::vector<string> &names) {
   char text[16] = {};
   iovec here{text, sizeof text - 1}, there{(void *)word, sizeof text - 1};
   bool readable = word >> 32 && process_vm_readv(getpid(), &here, 1, &there, 1, 0) > 0;
   bool is_name = readable && *text && std::all_of(text, text + strlen(text), isalpha);
+  if (is_name) names.push_back(text);
   return "{\"word\":" + to_string((int64_t)word) + (is_name ? field("name", json_text(text)) : "") + "}";
 }
 }  // namespace
@@ -75,7 +77,8 @@ int plan_operator(WORDS(uint64_t), EIGHT(double, real)) {
   for (size_t i = 0; i + 1 < std::size(words); i++) {
     if (is_result(words[i]) && is_result(words[i + 1])) return *(Executor **)words[i + 1] = executor, 0;
     bool is_handle = (Lock{handles_mutex}, handles.count((void *)words[i]));
-    executor->words.push_back({is_handle ? (Handle *)words[i] : nullptr, is_handle ? "" : json_word(words[i])});
+    if (is_handle) executor->words.push_back({(Handle *)words[i], ""});
+    else executor->words.push_back({nullptr, json_word(words[i], executor->names)});
   }
   return delete executor, fail("an operator has more arguments than the card can read");
 }
@@ -83,7 +86,9 @@ int plan_operator(WORDS(uint64_t), EIGHT(double, real)) {
 // Every aclnnXxx.
 int launch_operator(const char *name, Executor *executor, Stream *stream) {
   string words = json_list(executor->words, [](auto &word) { return word.first ? word.first->json() : word.second; });
-  launch(stream, name, field("words", words) + field("reals", executor->reals));
+  string fields = field("words", words) + field("reals", executor->reals);
+  for (const string &text : executor->names) fields += group_fields(text);
+  launch(stream, name, fields);
   if (!executor->repeatable) delete executor;
   return 0;
 }

@@ -53,6 +53,7 @@ class Stream {
 Stream *or_default(Stream *stream);
 std::vector<Stream *> all_streams();
 int launch(Stream *stream, const string &call, const string &fields);  // traces the call, and queues it for the server
+string group_fields(const string &alias);  // for one more call in the group that a kernel names, if it names one
 void note_launch();
 void trace(const string &call, const string &fields = "");
 

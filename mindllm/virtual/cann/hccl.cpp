@@ -16,6 +16,9 @@ struct Communicator {
   std::map<string, int64_t> calls;  // Calls pair off in the order of their launches, whatever their streams.
 };
 
+std::mutex aliases_mutex;
+auto &aliases = *new std::map<string, Communicator *>;
+
 string json_buffer(const void *address, uint64_t count, int dtype) {
   static const int as_acl[] = {2, 6, 3, 1, 0, 9, 10, 4, 7, 8, 11, 27};
   return json_tensor(address, dtype < (int)std::size(as_acl) ? as_acl[dtype] : -1, {(int64_t)count});
@@ -52,6 +55,11 @@ int join(const string &name, uint32_t size, uint32_t rank, Communicator **made, 
 }
 }  // namespace
 
+string group_fields(const string &alias) {
+  Lock lock(aliases_mutex);
+  return aliases.count(alias) ? fields_of(aliases[alias], "") : "";
+}
+
 extern "C" {
 int HcclGetRootInfo(char *info) {
   static std::atomic<int> made;
@@ -77,7 +85,13 @@ int HcclCreateSubCommConfig(Communicator **world, uint32_t size, uint32_t *ranks
   return join((*world)->name + "/" + to_string(id) + json_list(Dims(ranks, ranks + size)), size, rank, group);
 }
 int HcclCommDestroy(Communicator *group) { return give_back(group); }
-int HcclGetCommName(Communicator *group, char *name) { return snprintf(name, 128, "%s", group->name.c_str()), 0; }
+// Of a few letters, as only such a name is told from a number among a kernel's arguments.
+int HcclGetCommName(Communicator *group, char *name) {
+  Lock lock(aliases_mutex);
+  string alias = "group";
+  for (char digit : to_string(aliases.size())) alias += digit - '0' + 'A';
+  return aliases[strcpy(name, alias.c_str())] = group, 0;
+}
 int HcclGetRankId(Communicator *group, uint32_t *rank) { return *rank = group->rank, 0; }
 int HcclGetRankSize(Communicator *group, uint32_t *size) { return *size = group->size, 0; }
 int HcclGetCommAsyncError(Communicator *, int *error) { return *error = 0, 0; }
