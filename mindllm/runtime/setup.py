@@ -17,6 +17,7 @@ from mindllm.errors import RunError, UserError
 from mindllm.mesh import Mesh
 from mindllm.planning.checks import card_count_issue, check_chip, is_partitionable
 from mindllm.planning.chips import Chip, chip_of_soc, find_chip
+from mindllm.runtime.overlap import configure_overlap
 from mindllm.runtime.world import World
 
 _log = logging.getLogger(__name__)
@@ -151,6 +152,7 @@ def join(config: Config, rank: int, size: int, chip: Chip | None) -> World:
         if not is_partitionable(size):
             raise UserError(f"parallel: {card_count_issue(config.parallel)}")
         configure_partitioner(world.mesh(config), rank, config.parallel.shard_accumulators and config.accumulation > 1)
+        configure_overlap(config)
     return world
 
 

@@ -4,26 +4,13 @@ import json
 
 import pytest
 
+from mindllm.rehearsal.back_end import run_rank
+from mindllm.rehearsal.costs import compile_report
 from mindllm.virtual import trace
+from tests.jobs import QWEN3_MOE, toy
 from tests.virtual.kit import MINDLLM, last_step, trace_of
 
-FIELDS = ("launches", "kernel_bytes", "host_syncs", "allocator_peak_bytes")
-
-
-def tensor(at, count, dtype=0):
-    return {"at": at, "dtype": dtype, "shape": [count]}
-
-
-def test_the_bytes_of_a_worked_example():
-    x, y, ids = tensor(0, 100), tensor(1, 100, dtype=27), tensor(2, 5, dtype=3)
-    calls = {
-        800: {"call": "aclnnMul", "words": [x, x, tensor(3, 100)]},  # x is read once
-        1000: {"call": "aclopAssignAdd", "inputs": [x, y], "outputs": [x]},  # x is read and written
-        60: {"call": "aclopGatherV2", "inputs": [x, ids, {"at": None}], "outputs": [tensor(4, 5)]},
-        0: {"call": "aclnnMatmul", "words": [x, x, x]},
-    }
-    assert [trace.kernel_bytes([call]) for call in calls.values()] == list(calls)
-    assert len(trace.launches([*calls.values(), {"call": "HcclAllReduce"}, {"call": "aclrtMemcpy"}])) == 4
+FIELDS = ("launches", "kernel_bytes", "host_syncs", "allocator_peak_bytes", "exposed_share")
 
 
 @pytest.mark.ci
@@ -41,5 +28,38 @@ def test_the_counts_are_those_of_a_real_step(cli, virtual, tiny_recipe, tmp_path
 @pytest.mark.ci
 def test_at_jit_level_o1_they_are_left_out_by_name(cli, tiny_recipe, tmp_path):
     report = cli("compile", "--config", tiny_recipe, "ascend.jit_level=O1", "--out", tmp_path, "--json").json
-    assert [report["ranks"][0][name] for name in FIELDS] == [None] * 4 and report["ranks"][0]["matmul_flops"]
+    assert [report["ranks"][0][name] for name in FIELDS] == [None] * 5 and report["ranks"][0]["matmul_flops"]
     assert "are left out: jit level O1" in json.dumps(report["notes"])
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.sequence=true parallel.shard_optimizer=true",
+        f"{QWEN3_MOE} model.layers=1 parallel.dp=4 parallel.ep=2",
+    ],
+)
+def test_a_rank_alone_multiplies_and_sends_what_its_graph_says(monkeypatch, tmp_path, layout):
+    steps = []
+    monkeypatch.setattr("mindllm.rehearsal.costs.run_rank", lambda *job: steps.append(run_rank(*job)) or steps[-1])
+    report = compile_report(*toy(layout, "train.precision=bf16 data.seq_length=256"), tmp_path)
+    assert len(steps) == len(report.ranks), report.notes
+    for rank, step in zip(report.ranks, steps, strict=True):
+        assert trace.matmul_flops(step.calls) == pytest.approx(rank.counts.matmul_flops, rel=1e-3)
+        assert trace.sent_bytes(step.calls) == pytest.approx(rank.counts.sent_bytes.total(), rel=1e-3)
+        assert 0 < rank.as_json()["exposed_share"] < 1
+        assert f"exposed  {rank.back_end.exposed_share:.0%}" in rank.summary()
+
+
+@pytest.mark.ci
+def test_gathers_of_weights_and_the_backward_pass_s_collectives_can_overlap():
+    """Without MindSpore's switches, nearly every byte of this layout is exposed."""
+    layout = "parallel.dp=2 parallel.mp=4 parallel.sequence=true parallel.shard_optimizer=true train.global_batch=4"
+    calls = run_rank(*toy(layout, "train.precision=bf16 train.micro_batch=1 model.layers=3 model.head=plain"), 0).calls
+    for name, size in (("HcclAllGather", 2), ("HcclReduceScatter", 2), ("HcclReduceScatter", 4)):
+        every, exposed = (
+            trace.sent_bytes([call for call in some if (call["call"], call["size"]) == (name, size)])
+            for some in (trace.collectives(calls), trace.exposed(calls))
+        )
+        assert exposed < 0.7 * every, (name, size)

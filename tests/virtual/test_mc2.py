@@ -1,0 +1,27 @@
+"""Products fused with their collectives, on real ranks, against the CPU."""
+
+from functools import partial
+
+import pytest
+
+from mindllm import virtual
+from mindllm.rehearsal.launches import launch_and_compare
+from mindllm.virtual import mc2
+from tests.jobs import toy
+from tests.virtual.kit import trace_of
+
+WIDE = "model.hidden=512 model.ffn=512 model.layers=1"  # MindSpore fuses no product whose inner axis is under 256.
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize(
+    ("sequence", "kernels"),
+    [(True, {"aclnnAllGatherMatmul", "aclnnMatmulReduceScatter"}), (False, {"aclnnMatmulAllReduce"})],
+)
+def test_a_job_with_fused_collectives_follows_the_cpu(monkeypatch, tmp_path, sequence, kernels):
+    monkeypatch.setattr(virtual, "environment", partial(virtual.environment, trace=tmp_path))
+    job = toy(WIDE, f"parallel.mp=2 parallel.sequence={sequence} train.precision=bf16 ascend.mc2=true")
+    result = launch_and_compare(*job)
+    print(f"\n{result.largest}")
+    assert result.failure is None
+    assert {call["call"] for call in trace_of(tmp_path)} & mc2.KERNELS.keys() == kernels
