@@ -118,6 +118,8 @@ def _with_back_end(
     config: Config, arch: Architecture, ranks: list[RankCost], compiled: list[CompiledRank]
 ) -> tuple[list[RankCost], str]:
     left_out = "The back end's launches, bytes, waits, peak and overlap are left out:"
+    if config.parallel.cards > 1 and host.has_mindspore("<2.7.1"):
+        return ranks, f"{left_out} MindSpore can start a rank without its peers only from 2.7.1 on."
     if reason := why_no_cards(config):
         return ranks, f"{left_out} {reason}."
     try:

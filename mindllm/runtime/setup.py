@@ -115,7 +115,7 @@ def start_simulated(config: Config, rank: int) -> World:
 
 
 def communicate_alone(rank: int, size: int) -> None:
-    """The card stands in for the peers. MindSpore's own dry run would hide the collectives, and lacks some."""
+    """For graph mode, with the card standing in for the peers. MindSpore's own dry run hides the collectives."""
     from mindspore.mint import distributed
 
     os.environ.update(RANK_SIZE=str(size), RANK_ID=str(rank))
