@@ -12,7 +12,7 @@ from mindllm.config.cluster import ParallelConfig
 _SHARDED = {
     ("dp",): ["batch", "tokens"],  # tokens = batch x seq
     ("dp", "sp"): ["sp_tokens"],  # the tokens of the hidden states, which sequence parallelism splits further
-    ("mp",): ["heads", "kv_heads", "q_dim", "kv_dim", "mlp", "mlp_shards", "vocab"],  # q_dim = heads x head_dim
+    ("mp",): ["heads", "kv_heads", "q_dim", "kv_dim", "mlp", "mp_shards", "vocab"],  # q_dim = heads x head_dim
     # Around the experts, dp is seen as edp x ep: ep neighbours share out the experts, and send each other tokens.
     ("edp",): ["expert_replicas"],
     ("ep",): ["experts", "senders"],

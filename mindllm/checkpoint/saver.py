@@ -207,7 +207,7 @@ def checkpoint_bytes(arch: Architecture, frozen: Sequence[str]) -> int:
     saved = saved_tensors(arch)
     return sum(
         4 * tensor.size * (len(STATE_KINDS) if param.trained else 1)
-        for param in placed_params(decoder_spec(arch), Mesh(), frozen).values()
+        for param in placed_params(decoder_spec(arch, tuple(frozen)), Mesh()).values()
         for tensor in param.stored_as
         if tensor.name in saved
     )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from mindllm.config.section import Count, Degree, LocalFolder, Positive, Section, Whole
 
@@ -29,6 +29,9 @@ class ParallelConfig(Section):
     """Split the hidden states' tokens over the model-parallel ranks."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Recompute the cheap, large activations (`selective`) or whole layers (`full`) in the backward pass."""
+    loss_chunks: Annotated[int, Field(ge=1, le=64)] | None = None
+    """The loss holds the logits of one of so many chunks of the vocabulary at a time, and recomputes them. Default: 1,
+    or 8 if a card would be too full with 1."""
 
     @property
     def cards(self) -> int:

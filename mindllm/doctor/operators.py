@@ -12,7 +12,7 @@ from mindllm.config.cluster import ParallelConfig
 from mindllm.config.model import ModelConfig
 from mindllm.families import resolve_architecture
 from mindllm.nn.embedding import LookUp
-from mindllm.nn.loss import CrossEntropy
+from mindllm.nn.loss import TokenLosses
 from mindllm.nn.norm import LayerNorm
 from mindllm.rehearsal.shrink import changed
 from mindllm.result import Finding
@@ -78,13 +78,13 @@ def _embedding(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray
 
 
 def _cross_entropy(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray]:
+    """The head is the identity, so the hidden states are the logits."""
     random = np.random.default_rng(0)
     logits, targets = random.normal(size=(_TOKENS, _WIDTH)), random.integers(_WIDTH, size=(_TOKENS, 1))
     expected = np.exp(logits) / np.exp(logits).sum(1, keepdims=True) - (targets == np.arange(_WIDTH))
-    dy = tuple(Tensor(np.ones(shape, np.float32)) for shape in (targets.shape, logits.shape, targets.shape))
-    return _Gradient(CrossEntropy(spec.output.head, ctx))(
-        Tensor(logits, ms.float32), Tensor(targets, ms.int32), dy
-    ), expected
+    assign(ctx.parameters, [(spec.output.head.weight, np.eye(_WIDTH, dtype=np.float32))])
+    inputs = Tensor(logits, ctx.dtype), Tensor(targets.T, ms.int32), Tensor(np.ones(targets.shape, np.float32))
+    return _Gradient(TokenLosses(spec.output.head, ctx))(*inputs), expected
 
 
 def _wrapping(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray]:

@@ -24,7 +24,7 @@ from mindllm.tokenizers import Tokenizer
 class InferenceEngine:
     def __init__(self, config: Config, arch: Architecture, world: World, source: TensorSource) -> None:
         self.world, self._config = world, config
-        self._spec, self._ctx = decoder_spec(arch), world.build_context(config, arch)
+        self._spec, self._ctx = decoder_spec(arch, config.train.freeze), world.build_context(config, arch)
         self._evaluator = Evaluator(self._spec, self._ctx, config, world)
         # Read once, after the first graph has compiled and so has cut the parameters to this rank's shapes.
         self._unread = self._ctx.weights(self._spec, source)

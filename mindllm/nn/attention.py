@@ -9,7 +9,7 @@ from mindllm.nn.dropout import Dropout
 from mindllm.nn.linear import ALL_GATHER, Linear
 from mindllm.nn.norm import build_norm
 from mindllm.nn.positions import ApplyRotary, PartialRotary
-from mindllm.runtime._mindspore import FlashAttentionScore, Muls
+from mindllm.runtime._mindspore import FlashAttentionScore, Muls, SplitWithSize
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 
@@ -91,14 +91,38 @@ def core_attention(spec: CoreAttentionSpec, ctx: BuildContext, prefix: str) -> L
     return CachedAttention(core, ctx, prefix) if ctx.mode == "decode" else core
 
 
+class SeparateQKV(Layer):
+    def __init__(self, spec: AttentionSpec, ctx: BuildContext, prefix: str) -> None:
+        super().__init__()
+        self.query = Linear(spec.query, ctx, f"{prefix}query.")
+        self.key = Linear(spec.key, ctx, f"{prefix}key.")
+        self.value = Linear(spec.value, ctx, f"{prefix}value.")
+
+    def construct(self, x: Tensor, dropout_seeds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query(x, dropout_seeds), self.key(x, dropout_seeds), self.value(x, dropout_seeds)
+
+
+class FusedQKV(Layer):
+    """One product. Each shard of its result holds its queries, then its keys and its values."""
+
+    def __init__(self, spec: AttentionSpec, ctx: BuildContext, prefix: str) -> None:
+        super().__init__()
+        shards = ctx.mesh.shards("q_dim")
+        self.by_shard = (ctx.tokens, ctx.size("mp_shards", shards), -1)
+        self.sizes = tuple(linear.outputs.size // shards for linear in (spec.query, spec.key, spec.value))
+        self.linear, self.reshape = Linear(spec.query, ctx, f"{prefix}qkv."), ctx.op(ops.Reshape())
+        self.split = ctx.op(SplitWithSize(), "tokens mp_shards units")
+
+    def construct(self, x: Tensor, dropout_seeds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.split(self.reshape(self.linear(x, dropout_seeds), self.by_shard), self.sizes, 2)
+
+
 class Attention(Layer):
     def __init__(self, spec: AttentionSpec, ctx: BuildContext, prefix: str) -> None:
         super().__init__()
         self.by_head, self.by_token = (ctx.batch_size, ctx.seq_length, -1, spec.head_dim), (ctx.tokens, -1)
         self.gather, self.reshape = ctx.move(ALL_GATHER), ctx.op(ops.Reshape())
-        self.query = Linear(spec.query, ctx, f"{prefix}query.")
-        self.key = Linear(spec.key, ctx, f"{prefix}key.")
-        self.value = Linear(spec.value, ctx, f"{prefix}value.")
+        self.qkv = (FusedQKV if spec.fuses_qkv else SeparateQKV)(spec, ctx, prefix)
         self.has_qk_norm = spec.qk_norm is not None
         if spec.qk_norm:
             self.query_norm = build_norm(spec.qk_norm, ctx, f"{prefix}query_norm.", "batch seq heads")
@@ -109,10 +133,8 @@ class Attention(Layer):
         self.output = Linear(spec.output, ctx, f"{prefix}output.")
 
     def construct(self, x: Tensor, cos_sin: CosSin, masks: Masks, dropout_seeds: Tensor) -> Tensor:
-        x = self.gather(x)
-        q = self.reshape(self.query(x, dropout_seeds), self.by_head)
-        k = self.reshape(self.key(x, dropout_seeds), self.by_head)
-        v = self.reshape(self.value(x, dropout_seeds), self.by_head)
+        q, k, v = self.qkv(self.gather(x), dropout_seeds)
+        q, k, v = self.reshape(q, self.by_head), self.reshape(k, self.by_head), self.reshape(v, self.by_head)
         if self.has_qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if cos_sin is not None:

@@ -137,7 +137,9 @@ class DroplessMoE(Layer):
         routed = "sp_tokens hidden, sp_tokens choices, sp_tokens choices"
         self.experts = ctx.local_map(
             GroupedExperts(spec, ctx, is_trained) if ctx.kernels.grouped_matmul else AllExperts(spec),
-            f"{routed}, dropless_experts hidden units, dropless_experts units hidden",
+            f"{routed}, dropless_experts hidden units, dropless_experts units hidden -> sp_tokens hidden",
+            spec.router.hidden.size,
+            ctx.dtype,
         )
         self.shared = MLP(spec.shared, ctx, f"{prefix}shared.") if spec.shared else None
         self.add = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")

@@ -115,8 +115,8 @@ class FusedNormHead(Layer):
         return self.scale(x, self.factor), self.normalize(weight, self.ones)[0]
 
 
-class Head(Layer):
-    """The logits, as [tokens, padded vocabulary]. Padding gets no probability, which takes fp32."""
+class HeadInputs(Layer):
+    """The two operands of the head's product: all of a rank's tokens, and the weight."""
 
     def __init__(self, spec: HeadSpec, ctx: BuildContext, is_repeat: bool = False) -> None:
         super().__init__()
@@ -125,13 +125,28 @@ class Head(Layer):
         self.norm_head = norm_head(spec, ctx) if spec.kind == "normalized" else None
         self.reuse = ctx.reuse("vocab hidden") if is_repeat and spec.kind == "tied" else None
         self.gather = ctx.move(ALL_GATHER)
+
+    def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = (x, self.weight) if self.norm_head is None else self.norm_head(x, self.weight)
+        return self.gather(x), weight if self.reuse is None else self.reuse(weight)
+
+
+def vocab_padding(spec: HeadSpec, ctx: BuildContext) -> np.ndarray | None:
+    """What to add to the logits, in fp32, so that the padding of the vocabulary gets no probability."""
+    is_padding = np.arange(padded_vocab(spec.vocab.size, ctx.mesh)) >= spec.vocab.size
+    return np.where(is_padding, MASK_VALUE, 0).astype(np.float32) if is_padding.any() else None
+
+
+class Head(Layer):
+    """The logits, as [tokens, padded vocabulary]."""
+
+    def __init__(self, spec: HeadSpec, ctx: BuildContext) -> None:
+        super().__init__()
+        self.inputs, padding = HeadInputs(spec, ctx), vocab_padding(spec, ctx)
         self.matmul = ctx.op(ops.MatMul(transpose_b=True), "tokens hidden, vocab hidden")
-        is_padding = np.arange(padded_vocab(spec.vocab.size, ctx.mesh)) >= spec.vocab.size
-        padding = np.where(is_padding, MASK_VALUE, 0).astype(np.float32)
-        self.padding = ctx.constant(padding, "vocab") if is_padding.any() else None
+        self.padding = None if padding is None else ctx.constant(padding, "vocab")
         self.add = ctx.op(ops.Add(), "tokens vocab, vocab")
 
     def construct(self, x: Tensor) -> Tensor:
-        x, weight = (x, self.weight) if self.norm_head is None else self.norm_head(x, self.weight)
-        logits = self.matmul(self.gather(x), weight if self.reuse is None else self.reuse(weight))
+        logits = self.matmul(*self.inputs(x))
         return logits if self.padding is None else self.add(ops.cast(logits, ms.float32), self.padding)

@@ -36,8 +36,8 @@ class SwiGLU(Layer):
 
     def __init__(self, ctx: BuildContext) -> None:
         super().__init__()
-        self.by_shard = (ctx.tokens, ctx.size("mlp_shards", ctx.mesh.shards("mlp")), -1)
-        self.by_token, axes = (ctx.tokens, -1), "tokens mlp_shards units"
+        self.by_shard = (ctx.tokens, ctx.size("mp_shards", ctx.mesh.shards("mlp")), -1)
+        self.by_token, axes = (ctx.tokens, -1), "tokens mp_shards units"
         self.fused = ctx.op(Swiglu(), axes) if ctx.kernels.swiglu else None
         self.reshape = ctx.op(ops.Reshape())
         self.halve = ctx.op(ops.Split(2, 2), axes)

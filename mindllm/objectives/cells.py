@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindllm.nn import Layer
 from mindllm.nn.decoder import Decoder, MTPLayer
-from mindllm.nn.embedding import Head
-from mindllm.nn.loss import Loss
+from mindllm.nn.loss import TokenLosses, WeightedSum
 from mindllm.nn.norm import build_norm
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.decoder import DecoderSpec, OutputSpec
-from mindllm.spec.embedding import HeadSpec
 
 Columns = dict[str, Tensor]
 
@@ -36,41 +33,48 @@ class Model(Layer):
 
 
 class Scored(Layer):
-    """The final norm and the head, and `score` of the logits, the labels and one more column."""
+    """The final norm, each token's loss, and `total` of those and one more column."""
 
-    def __init__(self, spec: OutputSpec, ctx: BuildContext, score: nn.Cell, column: str = "loss_weights") -> None:
+    def __init__(
+        self,
+        spec: OutputSpec,
+        ctx: BuildContext,
+        total: nn.Cell,
+        column: str = "loss_weights",
+        options: Sequence[int] = (),
+    ) -> None:
         super().__init__()
-        self.final_norm, self.head, self.loss = build_norm(spec.norm, ctx, "final_norm."), Head(spec.head, ctx), score
-        self.column = column
+        self.final_norm, self.losses = build_norm(spec.norm, ctx, "final_norm."), TokenLosses(spec.head, ctx, options)
+        self.total, self.column = total, column
 
     def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:
-        return self.loss(self.head(self.final_norm(hidden_states)), batch["labels"], batch[self.column])
+        return self.total(self.losses(self.final_norm(hidden_states), batch["labels"]), batch[self.column])
 
 
 class LanguageModelLoss(Scored):
     def __init__(self, spec: DecoderSpec, ctx: BuildContext, is_count: Sequence[bool]) -> None:
         """`is_count` has an entry for each of the routers' statistics."""
         head, mtp = spec.output.head, spec.output.mtp
-        super().__init__(spec.output, ctx, ctx.shareable(Loss(head, ctx)))
+        super().__init__(spec.output, ctx, ctx.shareable(WeightedSum(ctx)))
         self.prefixes = tuple(f"mtp.{depth}." for depth in range(len(mtp)))
         layers, has_routers = [], any(block.has_router for block in spec.blocks)
         for layer, prefix in zip(mtp, self.prefixes, strict=True):
             layers.append(MTPLayer(layer, ctx, prefix, has_routers))
             has_routers |= layer.block.has_router
         self.mtp = nn.CellList(layers, auto_prefix=False)
-        self.mtp_heads = nn.CellList([Head(head, ctx, is_repeat=True) for _ in mtp], auto_prefix=False)
-        self.mtp_losses = nn.CellList([Loss(head, ctx) for _ in mtp], auto_prefix=False)
+        self.mtp_losses = nn.CellList([TokenLosses(head, ctx, is_repeat=True) for _ in mtp], auto_prefix=False)
+        self.mtp_totals = nn.CellList([WeightedSum(ctx) for _ in mtp], auto_prefix=False)
         self.metrics = MetricsRow(ctx, 1 + len(mtp) + has_routers, is_count) if mtp or has_routers else None
 
     def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:
         x = self.final_norm(hidden_states)
-        losses: tuple[Tensor, ...] = (self.loss(self.head(x), batch["labels"], batch["loss_weights"]),)
+        losses: tuple[Tensor, ...] = (self.total(self.losses(x, batch["labels"]), batch["loss_weights"]),)
         shared = (batch["position_ids"], batch["mask_input"], batch["dropout_seeds"], batch["segment_ids"])
         for depth, prefix in enumerate(self.prefixes):
             following = (batch[prefix + "input_ids"], batch[prefix + "position_ids"])
             x, router_stats = self.mtp[depth](x, router_stats, *shared, *following)
-            logits = self.mtp_heads[depth](x)
-            losses += (self.mtp_losses[depth](logits, batch[prefix + "labels"], batch[prefix + "loss_weights"]),)
+            each = self.mtp_losses[depth](x, batch[prefix + "labels"])
+            losses += (self.mtp_totals[depth](each, batch[prefix + "loss_weights"]),)
         return losses[0] if self.metrics is None else self.metrics(losses, router_stats, batch["loss_weights"])
 
 
@@ -99,21 +103,13 @@ class MetricsRow(Layer):
         return self.concat(metrics)
 
 
-class PlacedScores(Loss):
+class PlacedScores(Layer):
     """See `TokenScores`. It has no matrix product, which a 910A could not make in fp32."""
 
-    def __init__(self, head: HeadSpec, ctx: BuildContext, options: Sequence[int]) -> None:
-        super().__init__(head, ctx)
-        tokens = ctx.global_micro_batch_size * ctx.seq_length
-        self.options = tuple(ctx.constant(np.full((tokens, 1), id_, np.int32), "tokens 1") for id_ in options)
-        self.pick = ctx.reduce(ops.GatherD(), "tokens vocab, tokens 1 -> tokens 1")
-        self.concat = ctx.op(ops.Concat(1), ", ".join(["tokens 1"] * (1 + len(options))))
+    def __init__(self, ctx: BuildContext) -> None:
+        super().__init__()
         self.gather = ctx.move("tokens scores -> all_tokens scores")
         self.place = ctx.op(ops.Mul(), "1 all_tokens scores, micro_batches 1 1")
 
-    def construct(self, logits: Tensor, labels: Tensor, place: Tensor) -> Tensor:
-        columns: tuple[Tensor, ...] = (self.per_token(logits, labels),)
-        for option in self.options:
-            columns += (ops.cast(self.pick(logits, 1, option), ms.float32),)
-        scores = ops.expand_dims(self.gather(self.concat(columns)), 0)
-        return ops.reshape(self.place(scores, ops.reshape(place, (-1, 1, 1))), (1, -1))
+    def construct(self, scores: Tensor, place: Tensor) -> Tensor:
+        return ops.reshape(self.place(ops.expand_dims(self.gather(scores), 0), ops.reshape(place, (-1, 1, 1))), (1, -1))

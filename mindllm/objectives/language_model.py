@@ -76,10 +76,10 @@ class CrossEntropyOnly(Objective):
     """The held-out loss, which has no extra terms."""
 
     def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
-        from mindllm.nn.loss import Loss
+        from mindllm.nn.loss import WeightedSum
         from mindllm.objectives.cells import Scored
 
-        return Scored(spec.output, ctx, Loss(spec.output.head, ctx))
+        return Scored(spec.output, ctx, WeightedSum(ctx))
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class TokenScores(Objective):
     def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
         from mindllm.objectives.cells import PlacedScores, Scored
 
-        return Scored(spec.output, ctx, PlacedScores(spec.output.head, ctx, self.options), "place")
+        return Scored(spec.output, ctx, PlacedScores(ctx), "place", self.options)
 
     def columns(self, batch: Batch) -> dict[str, np.ndarray]:
         return {"labels": batch.labels, "place": np.eye(self.micro_batches, dtype=np.float32)}

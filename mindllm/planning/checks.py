@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip, chip_named, known_chips
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import decoder_spec
-from mindllm.spec.placement import is_frozen, placed_params
+from mindllm.spec.decoder import decoder_spec, logical_tensors
+from mindllm.spec.params import is_frozen
+from mindllm.spec.placement import placed_params
 
 Issue = tuple[str, str]  # the key to change, and what is wrong
 _LABELS = {"heads": "heads", "kv_heads": "key and value heads", "mlp": "feed-forward units"}
@@ -90,21 +90,21 @@ def _trained(config: Config, arch: Architecture) -> Iterator[Issue]:
     if arch.lora and "gate" in arch.lora.targets and arch.activation != "swiglu":
         yield "lora.targets", f"{arch.family}'s feed-forward has no gate, only up and down; remove it"
     patterns = config.train.freeze
-    params = placed_params(decoder_spec(arch), Mesh(), patterns).values()
+    params = placed_params(decoder_spec(arch, patterns), Mesh()).values()
     if arch.lora and arch.is_dropless and not any(param.is_adapter for param in params):
         yield "lora.targets", "routed experts take no adapter, and there is no other feed-forward; adapt attention"
     for pattern in patterns:
-        if not any(is_frozen(param, [pattern]) for param in params):
+        if not any(is_frozen(tensor, [pattern]) for tensor in logical_tensors(arch)):
             yield "train.freeze", f"{pattern!r} matches no tensor; write, say, 'embedding.*' or 'layers.0.attention.*'"
     for param in params:
-        if len({any(fnmatchcase(tensor.name, pattern) for pattern in patterns) for tensor in param.stored_as}) > 1:
+        if len({is_frozen(tensor.name, patterns) for tensor in param.stored_as}) > 1:
             names = " and ".join(tensor.name for tensor in param.stored_as[:2])
             yield "train.freeze", f"{names} are trained as one matrix; freeze all of it or none"
             break
     if not any(param.trained for param in params):
         yield "train.freeze", "every tensor is frozen; leave some to train"
     elif not any(_stages(config, arch)):
-        staged = placed_params(decoder_spec(arch), Mesh.of(config.parallel), patterns).values()
+        staged = placed_params(decoder_spec(arch, patterns), Mesh.of(config.parallel)).values()
         training = {param.stages[0] for param in staged if param.trained}
         if idle := [stage for stage in range(config.parallel.pp) if stage not in training]:
             key, remedy = ("train.freeze", "freeze less") if patterns else ("lora.targets", "adapt attention too")

@@ -187,8 +187,8 @@ class Estimator:
     """
 
     def __init__(self, config: Config, arch: Architecture, chip: Chip) -> None:
-        self._arch, self._spec, self._chip = arch, decoder_spec(arch), chip
-        params = placed_params(self._spec, Mesh(), config.train.freeze)
+        self._arch, self._spec, self._chip = arch, decoder_spec(arch, config.train.freeze), chip
+        params = placed_params(self._spec, Mesh())
         self._trained = {name for name, param in params.items() if param.trained}
         self._layers: list[_Layer] = []
         self._order: list[int] = []  # for each layer of the model, the index of the one that stands for it

@@ -61,7 +61,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         if wanted and unmet:
             notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
     chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(run, arch)
-    chosen["grouped_matmul"] = arch.is_dropless
+    chosen |= {"grouped_matmul": arch.is_dropless, "mixed_types": True}
     return Kernels(**chosen, notices=tuple(notices), narrow_router=chip.first_generation, one_hot=chip.first_generation)
 
 
@@ -75,6 +75,7 @@ def execution(config: Config, arch: Architecture, chip: Chip | None) -> Executio
         mask=config.data.mask,
         isolates_samples=config.data.isolates_samples,
         recompute=config.parallel.recompute,
+        loss_chunks=config.parallel.loss_chunks or 1,
         micro_batches=config.accumulation,
         has_accumulators=config.has_accumulators,
         shard_accumulators=config.parallel.shard_accumulators and config.accumulation > 1,

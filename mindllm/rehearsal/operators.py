@@ -53,7 +53,7 @@ def _flash_attention_grad(q: Array, k: Array, v: Array, dy: Array, shift: Array 
     )
 
 
-def _assign(target: Array, value: Array, *_: None) -> Array:
+def _assign(target: Array, value: Array, *_: Any) -> Array:
     if target.shape != np.shape(value):
         raise ValueError(f"a value of shape {np.shape(value)} for a parameter of shape {target.shape}")
     target[...] = value
@@ -88,11 +88,15 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "Greater": np.greater,
     "GroupedMatmul": lambda xs, weights, *rest: grouped.matmul(xs, weights, rest[5], rest[7]),
     "InnerMoeTokenUnpermute": grouped.unpermute,
+    "InplaceCopy": _assign,
+    "InplaceScatterAdd": lambda x, axis, ids, values, *_: _assign(x, kernels.scatter_add(x, axis, ids, values)),
+    "InplaceZero": lambda x, *_: _assign(x, np.zeros_like(x)),
     "LayerNormGradV3": lambda dy, x, inverse, mean, gain, *_: kernels.layer_norm_grad(dy, x, mean, inverse, gain),
     "LayerNormV3": lambda x, gain, bias, _norm_axis, _gain_axis, eps: kernels.layer_norm(x, gain, bias, eps),
     "Less": np.less,
     "LessEqual": np.less_equal,
     "LessScalar": np.less,
+    "LinalgVectorNorm": kernels.vector_norm,
     "Log": np.log,
     "LogicalAnd": np.logical_and,
     "LogicalOr": np.logical_or,
@@ -121,7 +125,6 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "RotaryPositionEmbeddingGrad": lambda dy, cos, sin, *_: fused.rope_grad(dy, cos, sin),
     "Rsqrt": kernels.rsqrt,
     "RsqrtGrad": kernels.rsqrt_grad,
-    "ScatterAddExt": kernels.scatter_add,
     "ScatterNdUpdate": lambda target, places, rows, *_: kernels.scatter_update(target, places, rows),
     "Select": np.where,
     "Sigmoid": kernels.sigmoid,
@@ -168,12 +171,12 @@ _LIMITS: dict[str, Callable[..., limits.Needs]] = {
     "BatchMatMul": _matmul_limits,
     "FlashAttentionScore": _flash_attention_limits,
     "GroupedMatmul": lambda first, xs, weights, *rest: limits.grouped_matmul(first, xs, weights, rest[5], rest[7]),
+    "InplaceScatterAdd": lambda first, x, axis, ids, values, *_: limits.scatter_add(first, x, axis, ids, values),
     "MatMul": _matmul_limits,
     "MoeTokenPermute": limits.token_permutation,
     "RmsNorm": limits.rms_norm,
     "RotaryPositionEmbedding": limits.rope,
     "RotaryPositionEmbeddingGrad": limits.rope_grad,
-    "ScatterAddExt": limits.scatter_add,
     "Swiglu": limits.swiglu,
 }
 

@@ -19,7 +19,7 @@ from mindllm.rehearsal.interpreter import Interpreter, Replay, ReplayError, Requ
 from mindllm.rehearsal.operators import broken_limits
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.params import TensorSlice, TensorSource
-from mindllm.training.step_io import StepArgs, StepIO, StepResult, count_tokens
+from mindllm.training.step_io import CONTROLS, StepArgs, StepIO, StepResult, count_tokens
 from mindllm.virtual import collectives
 
 
@@ -59,7 +59,7 @@ class ReplayedRanks:
         runs = []
         for rank, io, interpreter in zip(self.compiled, self.ios, self.interpreters, strict=True):
             batch = batches[rank.world.dp_rank]
-            interpreter.parameters |= io.controls(args, count_tokens(batch))
+            interpreter.parameters[CONTROLS] = io.controls(args, count_tokens(batch))
             runs.append(interpreter.run(rank.step, io.inputs(batch, args.step)))
         return [io.result(outputs) for io, outputs in zip(self.ios, run_together(runs), strict=True)]
 

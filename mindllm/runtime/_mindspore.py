@@ -18,6 +18,8 @@ except ImportError:  # before MindSpore 2.9
 AdamW = auto_generate.AdamW
 FlashAttentionScore = nn_ops.FlashAttentionScore
 GroupedMatmul = auto_generate.GroupedMatmul
+InplaceCopy = auto_generate.InplaceCopy
+InplaceZero = auto_generate.InplaceZero
 MoeTokenPermute = auto_generate.MoeTokenPermute
 MoeTokenPermuteGrad = auto_generate.MoeTokenPermuteGrad
 MoeTokenUnpermute = auto_generate.InnerMoeTokenUnpermute
@@ -26,29 +28,32 @@ Muls = auto_generate.Muls
 RmsNorm = auto_generate.RmsNorm
 RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU
+SplitWithSize = auto_generate.SplitWithSize
 Swiglu = auto_generate.Swiglu
 SwigluGrad = auto_generate.SwigluGrad
+Switch = ms.ops.functional.switch
 TransposeView = auto_generate.TransposeExtView
 TupleGetItem = ms.ops.functional.tuple_getitem
+VectorNorm = auto_generate.LinalgVectorNorm
 ZerosLike = auto_generate.ZerosLikeExt  # `ops.zeros_like` would be folded into a constant of the full size
 ClearFloatStatus = math_ops.NPUClearFloatStatusV2
 GetFloatStatus = math_ops.NPUGetFloatStatusV2
 
 
 def scatter_add() -> Callable[[ms.Tensor, ms.Tensor, ms.Tensor], ms.Tensor]:
-    """(x, indices, values) along the second axis. On a card it is the kernel that MindFormers' loss uses."""
+    """(x, indices, values) along the second axis. On a card it writes into `x`, which nothing may read later."""
     if ms.get_context("device_target") != "Ascend":
         return auto_generate.TensorScatterElements(1, "add")
-    kernel = auto_generate.ScatterAddExt()
+    kernel = auto_generate.InplaceScatterAdd()
     return lambda x, indices, values: kernel(x, 1, indices, values)
 
 
-def morph(function: Callable[..., ms.Tensor]) -> ms.ops.Primitive:
-    """One operator in place of a function whose result is like its first operand."""
+def morph(function: Callable[..., ms.Tensor], shape: Sequence[int], dtype: ms.Type) -> ms.ops.Primitive:
+    """One operator in place of a function, whose result over all ranks has this shape and type."""
     # The constructor would parse these three, which fails for a lambda and, now and then, for a closure.
     operator = ms.ops.Morph(None, None, None)
     operator.__morph_fn__ = function
-    operator.infer_shape = operator.infer_dtype = lambda first, *_: first
+    operator.infer_shape, operator.infer_dtype = (lambda *_: list(shape)), (lambda *_: dtype)
     for effect in ("side_effect_mem", "side_effect_io"):  # with these, a pipeline's evaluation does not compile
         operator.add_prim_attr(effect, False)
     return operator
@@ -107,6 +112,11 @@ def compiled_graph(cell: nn.Cell) -> Any:
     phase = getattr(cell, "compile_phase", None) or f"{cell.phase}.{cell.create_time}.{id(cell)}.{cell.arguments_key}"
     data = executor._get_func_graph_proto(cell, phase, "mind_ir", incremental=True)
     return ModelProto.FromString(data)
+
+
+def run_ahead(cell: nn.Cell) -> None:
+    """Lets a call return while the card still works. MindSpore allows that to graphs with this word in their phase."""
+    cell.phase += "_prefill"
 
 
 def communication_profile() -> Any:

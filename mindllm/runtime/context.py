@@ -39,7 +39,6 @@ class BuildContext(Execution):
     rank: int = 0  # in the mesh
     workers: int = 1  # copies of the mesh that sum their gradients: on CPU, each process is a mesh of one
     seed: int = 0
-    freeze: tuple[str, ...] = ()  # patterns of the tensors that are not trained
     mode: Literal["train", "score", "decode"] = "train"
     cache_length: int = 0  # in decoding, the positions of a sequence whose keys and values are kept
     recomputes: bool = False
@@ -65,11 +64,11 @@ class BuildContext(Execution):
     def of(cls, spec: DecoderSpec, run: Execution, **fields: Any) -> "BuildContext":
         """With the model's parameters."""
         ctx = cls(**vars(run), **fields)
-        return ctx.with_parameters(placed_params(spec, ctx.mesh, ctx.freeze).values())
+        return ctx.with_parameters(placed_params(spec, ctx.mesh).values())
 
     def weights(self, spec: DecoderSpec, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
         """This rank's, one at a time, so that the host never holds the model."""
-        held = shards(spec, self.mesh, self.rank, self.freeze)
+        held = shards(spec, self.mesh, self.rank)
         return ((shard.param.name, shard.read(source, WEIGHTS)) for shard in held)
 
     def with_parameters(self, params: Iterable[ParamSpec]) -> "BuildContext":
@@ -123,8 +122,8 @@ class BuildContext(Execution):
         """A change of layout, like DTensor's `redistribute`: "sp_tokens hidden -> tokens hidden" is an all-gather."""
         return _identity
 
-    def local_map(self, cell: nn.Cell, signature: str) -> Operator:
-        """A cell that sees one rank's shards, and makes its own collectives. Its result is like its first operand."""
+    def local_map(self, cell: nn.Cell, signature: str, width: int, dtype: ms.Type) -> Operator:
+        """A cell that sees one rank's shards, and makes its own collectives. It gives `width` numbers a token."""
         return cell
 
     def global_batch_view(self) -> Operator:
@@ -147,6 +146,6 @@ class BuildContext(Execution):
         return model
 
     def gradients(self, model: nn.Cell, shards: list[Shard]) -> nn.Cell:
-        """A cell: (grad_output, *inputs) -> (metrics, the shards' fp32 gradients), summed over micro-batches."""
+        """A cell: (grad_output, *inputs) -> (metrics, the shards' gradients), summed over micro-batches."""
         weights = ms.ParameterTuple(self.parameters[shard.param.name] for shard in shards)
         return SummedGradients(model, weights, self.micro_batches, self.workers)

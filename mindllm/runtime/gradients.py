@@ -1,13 +1,14 @@
 """The two sources of a step's summed gradients.
 
-Each takes `scale`, the grad_output of the metrics (loss scale included), and gives the metrics and fp32 gradients.
+Each takes `scale`, the grad_output of the metrics (loss scale included), and gives the metrics and the gradients.
+Those may be the accumulators themselves, so the step calls `clear` once it has used them.
 """
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from mindllm.runtime._mindspore import Muls, TupleGetItem, ZerosLike, empty_parameter
+from mindllm.runtime._mindspore import InplaceZero, TupleGetItem, ZerosLike, empty_parameter
 from mindllm.runtime.groups import collective
 from mindllm.spec.params import ACCUMULATOR
 from mindllm.spec.placement import Shard
@@ -41,22 +42,26 @@ class PartitionedGradients(nn.Cell):
         self.tied = tuple(index for index, shard in enumerate(shards) if len(shard.embedding_group) > 1)
         if self.tied:
             self.sum_tied = collective(ops.AllReduce, "embedding", tuple(shards[self.tied[0]].embedding_group))
-        self.copy, self.assign, self.zeros_like = Muls(), ops.Assign(), ZerosLike()
+        self.zero = InplaceZero()
         self.grad, self.each = ops.GradOperation(get_by_list=True, sens_param=True), ops.HyperMap()
 
-    def drain(self, accumulator: Parameter, gradient: Tensor, is_sum: bool) -> Tensor:
+    def summed(self, accumulator: Parameter, gradient: Tensor, is_sum: bool) -> Tensor:
         # Only a sharded optimizer's reduction makes `gradient` the sum. Else it says when the accumulator is ready.
-        # With sharded accumulators it is the accumulator itself, so the sum is copied before that is cleared.
-        summed = self.copy(_to_fp32(gradient) if is_sum else ops.depend(accumulator, gradient), 1.0)
-        accumulator = ops.depend(accumulator, summed)
-        return ops.depend(summed, self.assign(accumulator, self.zeros_like(accumulator, None)))
+        return _to_fp32(gradient) if is_sum else ops.depend(accumulator, gradient)
+
+    def clear(self, after: Tensor) -> tuple[Tensor, ...]:
+        own = self.each(ops.partial(TupleGetItem, self.accumulators), self.own) if self.accumulators else ()
+        return self.each(ops.partial(self.zero_after, after), own)
+
+    def zero_after(self, after: Tensor, accumulator: Parameter) -> Tensor:
+        return self.zero(ops.depend(accumulator, after))
 
     def construct(self, scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Gradients]:
         loss = self.network(*inputs)
         gradients = self.grad(self.network, self.weights)(*inputs, ops.ones_like(loss) * scale)
         if not self.accumulators:
-            return loss, self.each(_to_fp32, gradients)
-        gradients = self.each(self.drain, self.accumulators, gradients, self.gives_sums)
+            return loss, gradients
+        gradients = self.each(self.summed, self.accumulators, gradients, self.gives_sums)
         own = self.each(ops.partial(TupleGetItem, gradients), self.own)
         for index in self.tied:
             # Each waits for all gradients: any sooner, and the last stage could block before its last send.
@@ -81,6 +86,9 @@ class SummedGradients(nn.Cell):
     def micro_batch(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
         loss = self.network(*inputs)
         return loss, self.each(_to_fp32, self.grad(self.network, self.weights)(*inputs, scale))
+
+    def clear(self, after: Tensor) -> tuple[()]:
+        return ()
 
     def accumulate(self, scale: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
         total, sums = scale * 0, self.each(self.zeros, self.weights)

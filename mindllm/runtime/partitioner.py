@@ -57,8 +57,11 @@ class PartitionerContext(BuildContext):
             operator.add_prim_attr("recompute_comm_op", True)
         return super().op(operator, signature)
 
-    def local_map(self, cell: nn.Cell, signature: str) -> Operator:
-        return _LocalMap(cell, [tuple(operand.split()) for operand in signature.split(",")], self.mesh)
+    def local_map(self, cell: nn.Cell, signature: str, width: int, dtype: ms.Type) -> Operator:
+        *inputs, output = _on_one_grid(_operands(signature.replace("->", ",")), self.mesh)
+        operator = morph(cell.construct, (self.tokens, width), dtype).add_prim_attr("self_define_shard", True)
+        operator.shard(tuple(inputs), (output,))
+        return _LocalMap(cell, operator)
 
     def global_batch_view(self) -> Operator:
         ranks = self.mesh.shards("batch")
@@ -121,12 +124,9 @@ def _zeros(rows: int, dtype: ms.Type) -> Tensor:
 class _LocalMap(nn.Cell):
     """The partitioner takes a `Morph` for one operator, and puts the cell in its place afterwards."""
 
-    def __init__(self, cell: nn.Cell, operands: Operands, mesh: Mesh) -> None:
+    def __init__(self, cell: nn.Cell, operator: Primitive) -> None:
         super().__init__(auto_prefix=False)
-        self.cell = cell
-        self.morph = morph(cell.construct).add_prim_attr("self_define_shard", True)
-        layouts = _on_one_grid(operands, mesh)
-        self.morph.shard(layouts, layouts[:1])
+        self.cell, self.morph = cell, operator
 
     def construct(self, *operands: Tensor) -> Tensor:
         return self.morph(*operands)
@@ -168,10 +168,14 @@ class _CompiledOnce(nn.Cell):
         return self.network(*inputs)
 
 
+def _operands(signature: str) -> Operands:
+    return [tuple(operand.split()) for operand in signature.split(",")]
+
+
 def _shard(operator: Primitive, signature: str, mesh: Mesh) -> None:
     """After a "=>" in place of "->", each rank runs the operator on its shards, whatever the partitioner allows."""
     inputs, _, output = signature.replace("=>", "->").partition("->")
-    sides = [[tuple(operand.split()) for operand in side.split(",")] for side in (inputs, output) if side]
+    sides = [_operands(side) for side in (inputs, output) if side]
     if "=>" not in signature and _counts_suffice(sides[0], mesh):
         # The output follows from the inputs, except `sp_tokens`: an all-reduce or a reduce-scatter can make that.
         is_chosen = "sp_tokens" in output.split() and mesh.mp > 1

@@ -41,7 +41,7 @@ class World:
         return Mesh.of(config.parallel) if self.holds_shards else Mesh()
 
     def shards(self, config: Config, arch: Architecture) -> list[Shard]:
-        return shards(decoder_spec(arch), self.mesh(config), self._mesh_rank, config.train.freeze)
+        return shards(decoder_spec(arch, config.train.freeze), self.mesh(config), self._mesh_rank)
 
     def context_type(self) -> type["BuildContext"]:
         from mindllm.runtime.context import BuildContext
@@ -53,7 +53,7 @@ class World:
         """What this rank's cells are built from, with the model's parameters."""
         run = replace(execution(config, arch, self.chip), mesh=self.mesh(config))
         place = {"rank": self._mesh_rank, "workers": self.size // run.mesh.size}
-        return self.context_type().of(decoder_spec(arch), run, seed=config.seed, freeze=config.train.freeze, **place)
+        return self.context_type().of(decoder_spec(arch, config.train.freeze), run, seed=config.seed, **place)
 
     @property
     def _mesh_rank(self) -> int:

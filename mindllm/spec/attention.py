@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mindllm.config.model import RopeScaling
 from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts
-from mindllm.spec.linear import LinearSpec, NormSpec, column_parallel_cost, column_parallel_saves_input
+from mindllm.spec.linear import LinearSpec, NormSpec, column_parallel_cost, column_parallel_saves_input, fused_params
 from mindllm.spec.params import Dim, ParamSpec
 
 _FLASH_STATISTICS = 64  # bytes for each token and head: eight copies of a maximum and a sum
@@ -106,10 +106,14 @@ class AttentionSpec(CoreAttentionSpec):
     key: LinearSpec
     value: LinearSpec
     qk_norm: NormSpec | None
+    fuses_qkv: bool  # into one parameter
 
     def params(self, prefix: str) -> Iterator[ParamSpec]:
-        for name, linear in (self._qkv(prefix) | {f"{prefix}output.": self.output}).items():
-            yield from linear.params(name)
+        if self.fuses_qkv:
+            yield from fused_params(f"{prefix}qkv.", self._linears(prefix))
+        else:
+            yield from (param for name, linear in self._linears(prefix).items() for param in linear.params(name))
+        yield from self.output.params(f"{prefix}output.")
         if self.qk_norm:
             yield from self.qk_norm.params(f"{prefix}query_norm.")
             yield from self.qk_norm.params(f"{prefix}key_norm.")
@@ -133,6 +137,7 @@ class AttentionSpec(CoreAttentionSpec):
         queries = c.tokens * self._local_heads(c) * self.head_dim
         keys = queries * self.kv_heads // self.heads
         cost = column_parallel_cost(c, self._qkv(prefix))
+        cost += c.kernel("copy", (queries + 2 * keys) * self.fuses_qkv)
         if self.qk_norm:
             cost += self.qk_norm.cost(c, f"{prefix}query_norm.", size=queries)
             cost += self.qk_norm.cost(c, f"{prefix}key_norm.", size=keys)
@@ -142,4 +147,7 @@ class AttentionSpec(CoreAttentionSpec):
         return cost + self.core_cost(c, prefix)
 
     def _qkv(self, prefix: str) -> dict[str, LinearSpec]:
+        return {f"{prefix}qkv.": self.query} if self.fuses_qkv else self._linears(prefix)
+
+    def _linears(self, prefix: str) -> dict[str, LinearSpec]:
         return {f"{prefix}query.": self.query, f"{prefix}key.": self.key, f"{prefix}value.": self.value}

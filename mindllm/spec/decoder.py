@@ -14,7 +14,7 @@ from mindllm.spec.embedding import EMBEDDING, EmbeddingSpec, HeadSpec
 from mindllm.spec.latent_attention import LatentAttentionSpec
 from mindllm.spec.linear import LinearSpec, NormSpec
 from mindllm.spec.mlp import MLPSpec, MoESpec
-from mindllm.spec.params import Dim, ParamSpec, TensorSpec
+from mindllm.spec.params import Dim, ParamSpec, TensorSpec, is_frozen
 
 FeedForwardSpec = MLPSpec | MoESpec | DroplessMoESpec
 SublayerSpec = AttentionSpec | LatentAttentionSpec | FeedForwardSpec
@@ -119,6 +119,10 @@ class DecoderSpec:
     blocks: tuple[BlockSpec, ...]
     output: OutputSpec
     modules_to_save: tuple[str, ...] = ()  # the parameters that are trained in full beside adapters, as in PEFT
+    freeze: tuple[str, ...] = ()  # patterns of the tensors that are not trained
+
+    def freezes(self, param: ParamSpec) -> bool:
+        return any(is_frozen(tensor.name, self.freeze) for tensor in param.stored_as)
 
     def is_in_adapter(self, param: ParamSpec) -> bool:
         return param.is_adapter or param.name in self.modules_to_save
@@ -157,15 +161,17 @@ class DecoderSpec:
 
 
 @lru_cache
-def decoder_spec(arch: Architecture) -> DecoderSpec:
-    """The one place that turns an architecture's flags into layers."""
+def decoder_spec(arch: Architecture, freeze: tuple[str, ...] = ()) -> DecoderSpec:
+    """The one place that turns an architecture's flags into layers. `freeze` changes no logical tensor."""
     hidden, vocab = Dim("hidden", arch.hidden), Dim("vocab", arch.vocab)
     norm, dense = NormSpec(arch.norm, hidden, arch.norm_eps), _mlp(arch, arch.ffn)
     experts, expert_layers = _experts(arch), set(arch.expert_layers)
 
     def block(layer: int, mlp: FeedForwardSpec) -> BlockSpec:
         window = arch.sliding_window if layer >= arch.full_attention_layers else 0
-        attention = (_latent_attention if arch.kv_lora_rank else _attention)(arch, window)
+        prefix = f"layers.{layer}." if layer < arch.layers else f"mtp.{layer - arch.layers}."
+        fuses_qkv = _trains_qkv_alike(arch, f"{prefix}attention.", freeze)
+        attention = _latent_attention(arch, window) if arch.kv_lora_rank else _attention(arch, window, fuses_qkv)
         return BlockSpec(norm=norm, attention=attention, mlp=mlp, dropout=arch.dropout)
 
     embedding = EmbeddingSpec(
@@ -175,13 +181,14 @@ def decoder_spec(arch: Architecture) -> DecoderSpec:
         norm=norm if arch.embedding_norm else None,
         dropout=arch.dropout,
     )
-    mtp = MTPSpec(embedding=embedding, norm=norm, block=block(arch.layers, experts if arch.is_dropless else dense))
+    further = (block(arch.layers + depth, experts if arch.is_dropless else dense) for depth in range(arch.mtp_depth))
+    mtp = tuple(MTPSpec(embedding=embedding, norm=norm, block=own) for own in further)
     head = HeadSpec(kind=arch.head, vocab=vocab, hidden=hidden, z_loss=arch.z_loss)
-    output = OutputSpec(norm=norm, head=head, mtp=(mtp,) * arch.mtp_depth)
+    output = OutputSpec(norm=norm, head=head, mtp=mtp)
     blocks = tuple(block(layer, experts if layer in expert_layers else dense) for layer in range(arch.layers))
     tables = {"embedding": f"{EMBEDDING}tokens", "head": output.head.weight}
     saved = tuple(dict.fromkeys(tables[module] for module in arch.lora.modules_to_save)) if arch.lora else ()
-    return DecoderSpec(embedding=embedding, blocks=blocks, output=output, modules_to_save=saved)
+    return DecoderSpec(embedding=embedding, blocks=blocks, output=output, modules_to_save=saved, freeze=freeze)
 
 
 def _linear(arch: Architecture, name: str, inputs: Dim, outputs: Dim, bias: bool = False) -> LinearSpec:
@@ -195,7 +202,13 @@ def lora_targets_of(linear: str) -> list[str]:
     return ["key", "value"] if kind == "kv" else [kind]
 
 
-def _attention(arch: Architecture, window: int) -> AttentionSpec:
+def _trains_qkv_alike(arch: Architecture, prefix: str, freeze: tuple[str, ...]) -> bool:
+    names = ("query", "key", "value")
+    frozen = {tuple(is_frozen(f"{prefix}{name}.{kind}", freeze) for kind in ("weight", "bias")) for name in names}
+    return len(frozen) == 1 and not (arch.lora and set(names) & set(arch.lora.targets))
+
+
+def _attention(arch: Architecture, window: int, fuses_qkv: bool) -> AttentionSpec:
     hidden, size = Dim("hidden", arch.hidden), arch.head_size
     q_dim, kv_dim = Dim("q_dim", arch.heads * size), Dim("kv_dim", arch.kv_heads * size)
     return AttentionSpec(
@@ -210,6 +223,7 @@ def _attention(arch: Architecture, window: int) -> AttentionSpec:
         value=_linear(arch, "value", hidden, kv_dim, arch.qkv_bias),
         output=_linear(arch, "output", q_dim, hidden, arch.output_bias),
         qk_norm=NormSpec("rms", Dim("head_dim", size), arch.norm_eps) if arch.qk_norm else None,
+        fuses_qkv=fuses_qkv,
         rope=_rope(arch) if arch.position_scheme == "rope" else None,
         alibi=arch.position_scheme == "alibi",
         dropout=arch.dropout,

@@ -8,6 +8,7 @@ from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts
 from mindllm.spec.linear import NormSpec
 from mindllm.spec.params import Dim, ParamSpec
+from mindllm.spec.execution import Execution
 
 EMBEDDING = "embedding."  # its prefix, wherever it is used
 
@@ -65,6 +66,10 @@ class HeadSpec:
     def params(self) -> Iterator[ParamSpec]:
         if self.kind != "tied":
             yield ParamSpec.of(self.weight, "table", self.vocab, self.hidden)
+
+    def scales_hidden_states(self, run: Execution, rows: int) -> bool:
+        """Whether the loss's gradient weighs each token there, and not in its many logits. fp16 lacks the range."""
+        return run.precision != "fp16" and rows // run.loss_chunks > 3 * self.hidden.size
 
     def saves_input(self, c: CostContext) -> bool:
         return c.params[self.weight].trained and not c.sequence_parallel

@@ -22,6 +22,7 @@ class Kernels:
     grouped_matmul: bool = False  # without it, every dropless expert computes every token
     notices: tuple[str, ...] = ()
     bounded_alibi: bool = False  # flash attention's bias held within fp16's range
+    mixed_types: bool = False  # a card's norm widens its operand as it reads, and its copy rounds as it writes
 
     # The first-generation 910 has no product in fp32, and by CANN's manual no aclnnScatterAdd.
     narrow_router: bool = False  # the router's scores multiplied in fp16
@@ -45,6 +46,7 @@ class Execution:
     mask: Literal["tril", "segments"] = "segments"  # what the batch brings: the mask itself, or ids to make it from
     isolates_samples: bool = False  # a packed sample may not attend to the ones before it
     recompute: Literal["none", "selective", "full"] = "none"
+    loss_chunks: int = 1  # of a rank's share of the vocabulary
     micro_batches: int = 1  # in one optimizer step
     has_accumulators: bool = False
     shard_accumulators: bool = False

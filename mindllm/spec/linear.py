@@ -82,6 +82,13 @@ class LinearSpec:
         return cost
 
 
+def fused_params(prefix: str, linears: Mapping[str, LinearSpec]) -> Iterator[ParamSpec]:
+    """One weight, and one bias, for linear layers that read the same input. Each is stored under its own prefix."""
+    for params in zip(*(linear.params(name) for name, linear in linears.items()), strict=True):
+        kind = params[0].name.rpartition(".")[2]
+        yield ParamSpec.concatenated(prefix + kind, [tensor for param in params for tensor in param.stored_as])
+
+
 def column_parallel_saves_input(c: CostContext, linears: Mapping[str, LinearSpec]) -> bool:
     """Whether linear layers, by prefix, save the hidden states as they are before the all-gather."""
     if any(c.params[f"{prefix}weight"].trained for prefix in linears):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts, ring
-from mindllm.spec.linear import LinearSpec, column_parallel_cost, column_parallel_saves_input
+from mindllm.spec.linear import LinearSpec, column_parallel_cost, column_parallel_saves_input, fused_params
 from mindllm.spec.params import Dim, ParamSpec, Role, TensorSpec
 
 
@@ -25,8 +25,7 @@ class MLPSpec:
 
     def params(self, prefix: str) -> Iterator[ParamSpec]:
         if self.gate and not self.separate_gate:
-            for gate, up in zip(self.gate.params(f"{prefix}gate."), self.up.params(f"{prefix}up."), strict=True):
-                yield ParamSpec.concatenated(up.name, [*gate.stored_as, *up.stored_as])
+            yield from fused_params(f"{prefix}up.", {f"{prefix}gate.": self.gate, f"{prefix}up.": self.up})
         else:
             for name, linear in self._column_parallel(prefix).items():
                 yield from linear.params(name)

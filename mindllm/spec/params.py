@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +17,10 @@ Role = Literal["table", "matrix", "zeros", "gain", "bias", "buffer"]
 WEIGHTS, FIRST_MOMENT, SECOND_MOMENT = STATE_KINDS = ("weights", "first_moment", "second_moment")
 MASTER = "master"  # prefixes the fp32 copy of a 16-bit weight
 ACCUMULATOR = "accu_grads"  # the partitioner finds the gradient accumulators by this prefix
+
+
+def is_frozen(tensor: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(tensor, pattern) for pattern in patterns)
 
 
 class Dim(NamedTuple):
@@ -50,7 +56,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class ParamSpec:
-    """What a cell computes with: one logical tensor, or several fused for one matmul (gate and up; experts)."""
+    """What a cell computes with: one logical tensor, or several fused for one matmul (q, k and v; gate and up)."""
 
     name: str
     shape: tuple[int, ...]
@@ -64,8 +70,8 @@ class ParamSpec:
     @staticmethod
     def concatenated(name: str, tensors: list[TensorSpec]) -> "ParamSpec":
         """Along the first axis, and within each of its shards: a rank holds its rows of one tensor, then the next's."""
-        rows, *rest = tensors[0].shape
-        return ParamSpec(name, (rows * len(tensors), *rest), tensors[0].axes, tuple(tensors))
+        shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
+        return ParamSpec(name, shape, tensors[0].axes, tuple(tensors))
 
     @staticmethod
     def of_experts(name: str, tensors: list[TensorSpec]) -> "ParamSpec":

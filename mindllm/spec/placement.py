@@ -1,9 +1,8 @@
 """Where each parameter lives in a mesh, and which part of it a rank holds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,6 @@ class PlacedParam(ParamSpec):
     optimizer_shards: int  # as in FSDP, axis 0 of the weight and its optimizer state is sharded again, over dp
 
 
-def is_frozen(param: ParamSpec, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(tensor.name, pattern) for tensor in param.stored_as for pattern in patterns)
 
 
 def padded_vocab(vocab: int, mesh: Mesh) -> int:
@@ -45,7 +42,7 @@ def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] =
     return PlacedParam(param.name, (rows, *param.shape[1:]), param.axes, param.stored_as, trained, stages, cuts)
 
 
-def placed_params(spec: DecoderSpec, mesh: Mesh, freeze: Sequence[str] = ()) -> dict[str, PlacedParam]:
+def placed_params(spec: DecoderSpec, mesh: Mesh) -> dict[str, PlacedParam]:
     """In the order of the forward pass. With adapters, only they and their `modules_to_save` are trained."""
     last = mesh.pp - 1
     stages = [0, *(stage for stage, layers in enumerate(mesh.stages(len(spec.blocks))) for _ in layers), last]
@@ -57,7 +54,7 @@ def placed_params(spec: DecoderSpec, mesh: Mesh, freeze: Sequence[str] = ()) -> 
     has_adapters = any(param.is_adapter for param, _ in staged)
     placed = {
         param.name: place(
-            param, mesh, spec.is_in_adapter(param) == has_adapters and not is_frozen(param, freeze), (stage,)
+            param, mesh, spec.is_in_adapter(param) == has_adapters and not spec.freezes(param), (stage,)
         )
         for param, stage in staged
     }
@@ -82,7 +79,7 @@ class Shard:
         stage_axes = mesh.stage_axes(param.axes)
         replicated_over = set(stage_axes) - {name for axis in param.axes for name in mesh.mesh_axes(axis)}
         rows = region[0].stop - region[0].start
-        self._block = rows // len(param.stored_as)  # the rows of each concatenated tensor in one mp shard
+        self._shard_rows = rows  # before the optimizer cuts them
         if param.optimizer_shards > 1:
             rows //= param.optimizer_shards
             start = region[0].start + rows * coordinates[stage_axes[0]]
@@ -122,18 +119,19 @@ class Shard:
             for index, tensor in enumerate(tensors[held.start * each : held.stop * each]):
                 yield tensor.name, tensor.whole, (index // each, slice(index % each * rows, (index % each + 1) * rows))
             return
-        part = held.start // (self._block * len(tensors))
-        for index, tensor in enumerate(tensors):
-            origin = (part * len(tensors) + index) * self._block  # where this tensor's block starts in the parameter
-            shift = part * self._block - origin
-            start = max(held.start, origin)
-            stop = min(held.stop, origin + self._block, tensor.shape[0] - shift)
+        part, stored_rows = held.start // self._shard_rows, sum(tensor.shape[0] for tensor in tensors)
+        end = part * self._shard_rows
+        for tensor in tensors:
+            block = self._shard_rows * tensor.shape[0] // stored_rows  # this tensor's rows in one mp shard
+            origin, end = end, end + block
+            shift = part * block - origin
+            start, stop = max(held.start, origin), min(held.stop, end, tensor.shape[0] - shift)
             if start < stop:
                 region = (slice(start + shift, stop + shift), *self.region[1:])
                 yield tensor.name, region, slice(start - held.start, stop - held.start)
 
 
-def shards(spec: DecoderSpec, mesh: Mesh, rank: int, freeze: Sequence[str] = ()) -> list[Shard]:
+def shards(spec: DecoderSpec, mesh: Mesh, rank: int) -> list[Shard]:
     """The parameters that a rank's stage owns, in the order of the forward pass."""
-    stage, params = mesh.coordinates(rank)["pp"], placed_params(spec, mesh, freeze).values()
+    stage, params = mesh.coordinates(rank)["pp"], placed_params(spec, mesh).values()
     return [Shard(param, mesh, rank) for param in params if param.stages[0] == stage]

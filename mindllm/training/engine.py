@@ -22,10 +22,10 @@ from mindllm.runtime.parameters import assign, compile_graph, read
 from mindllm.runtime.setup import QUEUED_BATCHES
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import TensorSlice, TensorSource
 from mindllm.training.step import QueuedStep, Step
-from mindllm.training.step_io import StepArgs, StepIO, StepResult, count_tokens
+from mindllm.training.step_io import CONTROLS, StepArgs, StepIO, StepResult, count_tokens
+from mindllm.runtime._mindspore import run_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +47,13 @@ class TrainEngine:
         sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
         self._queue = DataQueue(f"mindllm_{next(_QUEUES)}", self._blank) if sinks else None
         self._profiler: Any = None
-        self.cell = Step(decoder_spec(arch), self._ctx, self._io, config.optimizer, world.saturates)
+        self.cell = Step(self._io.spec, self._ctx, self._io, config.optimizer, world.saturates)
         self._saturation = self.cell.saturation
         if self._queue:
             self.cell = QueuedStep(self.cell, self._blank, self._queue.name)
         self.cell.set_train()
+        if self._queue:  # Inputs from the host would have to outlive the call.
+            run_ahead(self.cell)
         self.parameters = {parameter.name: parameter for parameter in self.cell.get_parameters()}
         for notice in self._ctx.kernels.notices:
             logger.info(notice)
@@ -91,14 +93,20 @@ class TrainEngine:
         first, last = self._config.ascend.profile_steps or (None, None)
         if args.step == first:
             self._profiler = _start_profiler(self._config, self._world)
-        assign(self.parameters, self._io.controls(args, inputs.tokens).items())
+        self._set_controls(self._io.controls(args, inputs.tokens))
         if self._saturation is not None:
             self._saturation.reset()
-        outputs = self.cell(*map(ms.Tensor.from_numpy, inputs.arrays))
-        result = self._io.result([output.asnumpy() for output in outputs])
+        result = self._io.result(self.cell(*map(ms.Tensor.from_numpy, inputs.arrays)).asnumpy())
         if args.step == last:
             self.stop_profiler()
         return result
+
+    def _set_controls(self, values: np.ndarray) -> None:
+        """From pinned memory, or the host would wait here for the last step's update."""
+        if self.parameters[CONTROLS].has_init or not self._queue:
+            return assign(self.parameters, [(CONTROLS, values)])
+        self._pinned = ms.Tensor(values).pin_memory()  # The card reads it later.
+        ms.ops.assign(self.parameters[CONTROLS], self._pinned)
 
     def stop_profiler(self) -> None:
         """Writes the trace, if one is being recorded."""
@@ -108,7 +116,7 @@ class TrainEngine:
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(decoder_spec(self._arch), self._ctx, self._config, self._world)
+        return Evaluator(self._io.spec, self._ctx, self._config, self._world)
 
 
 def _start_profiler(config: Config, world: World) -> Any:

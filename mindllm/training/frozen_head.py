@@ -21,8 +21,8 @@ _ALIKE = 0.05  # of the usual distance of a row from the mean
 
 
 def warn_of_unlearnable_targets(config: Config, model: OpenModel, rows: Dataset) -> None:
-    spec = decoder_spec(model.architecture)
-    if placed_params(spec, Mesh(), config.train.freeze)[spec.output.head.weight].trained:
+    spec = decoder_spec(model.architecture, config.train.freeze)
+    if placed_params(spec, Mesh())[spec.output.head.weight].trained:
         return
     if ids := _alike(model, spec.output.head.weight, rows.target_ids()):
         spellings = {id_: spelling for spelling, id_ in model.tokenizer.special_ids.items()}

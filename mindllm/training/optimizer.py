@@ -3,7 +3,7 @@
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, ParameterTuple, Tensor, ops
+from mindspore import ParameterTuple, Tensor, ops
 
 from mindllm.config.training import OptimizerConfig
 from mindllm.nn import Layer
@@ -11,12 +11,8 @@ from mindllm.runtime import _mindspore
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.params import FIRST_MOMENT, MASTER, SECOND_MOMENT
 
-
-def control(name: str, shape: tuple[int, ...] = (), dtype: ms.Type = ms.float32) -> Parameter:
-    """A value that the host sets before each step."""
-    parameter = _mindspore.empty_parameter(f"control.{name}", shape, dtype)
-    parameter.requires_grad = False
-    return parameter
+# The learning rate (for the fused kernel, a number on the host), both bias corrections, and the updates so far.
+Rates = tuple[Any, Tensor, Tensor, Tensor]
 
 
 class AdamW(Layer):
@@ -36,45 +32,48 @@ class AdamW(Layer):
         self.decays = tuple(settings.weight_decay * decays for decays in decayed)
         self.beta1, self.beta2 = settings.betas
         self.eps = settings.eps
-        self.lr, self.updates = control("lr"), control("updates", (1,), ms.int64)
-        self.first_correction, self.second_correction = control("first_correction"), control("second_correction")
         self.kernel: Any = _mindspore.AdamW() if ctx.kernels.adamw else None
         self.adam: Any = ops.Adam() if ctx.kernels.adam else None
-        self.each, self.mul, self.cast, self.assign = ops.HyperMap(), ops.Mul(), ops.Cast(), ops.Assign()
-        self.copy, self.dtype = _mindspore.Muls(), ctx.dtype
+        self.each, self.mul = ops.HyperMap(), ops.Mul()
+        self.copy = _mindspore.InplaceCopy() if ctx.kernels.mixed_types else _cast_and_assign
 
     def plain(
-        self, lr: Tensor, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float
+        self, rates: Rates, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float
     ) -> Tensor:
+        lr, first_correction, second_correction, _ = rates
         new_first = first * self.beta1 + gradient * (1 - self.beta1)
         new_second = second * self.beta2 + ops.square(gradient) * (1 - self.beta2)
-        direction = new_first / (ops.sqrt(new_second / self.second_correction) + self.eps)
-        new_master = master * (1 - lr * decay) - direction * (lr / self.first_correction)
+        direction = new_first / (ops.sqrt(new_second / second_correction) + self.eps)
+        new_master = master * (1 - lr * decay) - direction * (lr / first_correction)
         ops.assign(master, new_master)
         ops.assign(first, new_first)
         ops.assign(second, new_second)
         return new_master
 
-    def fused(self, lr: float, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float) -> Tensor:
+    def fused(
+        self, rates: Rates, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float
+    ) -> Tensor:
         """The kernel counts the updates before this one, and ignores its fourth operand without AMSGrad."""
+        lr, _, _, updates = rates
         settings = (lr, self.beta1, self.beta2, decay, self.eps, False, False)
-        self.kernel(master, first, second, second, gradient, self.updates, *settings)
+        self.kernel(master, first, second, second, gradient, updates, *settings)
         return master
 
     def with_adam(
-        self, lr: Tensor, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float
+        self, rates: Rates, master: Tensor, first: Tensor, second: Tensor, gradient: Tensor, decay: float
     ) -> Tensor:
         """Both bias corrections fold into the kernel's rate and epsilon."""
+        lr, first_correction, second_correction, _ = rates
         if decay:
             ops.assign(master, master * (1 - lr * decay))
-        root = ops.sqrt(self.second_correction)
-        rate = lr * root / self.first_correction
+        root = ops.sqrt(second_correction)
+        rate = lr * root / first_correction
         self.adam(master, first, second, 0.0, 0.0, rate, self.beta1, self.beta2, self.eps * root, gradient)
         return master
 
     def update(
         self,
-        lr: Tensor,
+        rates: Rates,
         factor: Tensor,
         weight: Tensor,
         master: Tensor,
@@ -84,19 +83,16 @@ class AdamW(Layer):
         decay: float,
     ) -> bool:
         rule = self.fused if self.kernel is not None else self.plain if self.adam is None else self.with_adam
-        updated = rule(lr, master, first, second, self.mul(gradient, factor), decay)
+        updated = rule(rates, master, first, second, self.mul(gradient, factor), decay)
         if self.has_masters:
-            self.assign(weight, self.cast(updated, self.dtype))
+            self.copy(weight, updated)
         return True
 
-    def rate(self) -> Tensor | float:
-        """The fused kernel takes a number from the host. Fetched inside a branch, it would prevent inlining.
-
-        It is fetched from a copy. The runtime would move the parameter itself to the host, and read that for ever.
-        """
-        return self.lr if self.kernel is None else float(self.copy(self.lr, 1.0))
-
-    def construct(self, gradients: tuple[Tensor, ...], factor: Tensor, rate: Tensor | float) -> tuple[bool, ...]:
-        """Applies `factor` times the gradients."""
-        update = ops.partial(self.update, rate, factor)
+    def construct(self, gradients: tuple[Tensor, ...], factor: Tensor, rates: Rates) -> tuple[bool, ...]:
+        """Applies `factor` times the gradients. It has one axis: with none, it would leave 16-bit ones in 16 bits."""
+        update = ops.partial(self.update, rates, factor)
         return self.each(update, self.weights, self.masters, self.firsts, self.seconds, gradients, self.decays)
+
+
+def _cast_and_assign(weight: Tensor, value: Tensor) -> Tensor:
+    return ops.assign(weight, ops.cast(value, weight.dtype))

@@ -120,7 +120,7 @@ def _has_gone_back(config: Config, step: int) -> bool:
 def _damage_in_share(checkpoint: Checkpoint, config: Config, rank: int) -> str | None:
     """Each rank checks the slices that it would write, so that together they check everything once."""
     try:
-        for shard in shards(decoder_spec(checkpoint.architecture), Mesh.of(config.parallel), rank, config.train.freeze):
+        for shard in shards(decoder_spec(checkpoint.architecture, config.train.freeze), Mesh.of(config.parallel), rank):
             is_saved = shard.param.stored_as[0].name in checkpoint.tensors  # with LoRA, the base is not
             for kind in STATE_KINDS if is_saved and shard.is_first_replica else ():
                 shard.read(checkpoint, kind)

@@ -7,11 +7,14 @@ from mindspore import ParameterTuple, Tensor, ops
 from mindllm.config.training import OptimizerConfig
 from mindllm.nn import Layer
 from mindllm.objectives import Inputs
-from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus
+from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus, VectorNorm, empty_parameter
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.decoder import DecoderSpec
-from mindllm.training.optimizer import AdamW, control
-from mindllm.training.step_io import StepIO
+from mindllm.training.optimizer import AdamW
+from mindllm.training.step_io import CONTROLS, Controls, StepIO
+from mindllm.runtime._mindspore import Switch
+from mindllm.runtime.gradients import Gradients
+from mindllm.training.optimizer import Rates
 
 
 class Saturation(Layer):
@@ -28,7 +31,7 @@ class Saturation(Layer):
 
     def construct(self, depends_on: Tensor) -> Tensor:
         status = self.read(ops.depend(self.register, depends_on))
-        return ops.reduce_sum(ops.cast(ops.not_equal(status, 0), ms.float32))
+        return ops.ReduceSum(keep_dims=True)(ops.cast(ops.not_equal(status, 0), ms.float32))
 
 
 class BiasUpdate(Layer):
@@ -51,6 +54,35 @@ class BiasUpdate(Layer):
         return self.each(ops.partial(self.update, totals), self.biases, self.starts)
 
 
+class VectorNorms(Layer):
+    """Each gradient's squared norm in fp32, from one pass over it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.each, self.kernel = ops.HyperMap(), VectorNorm()
+
+    def norm(self, gradient: Tensor) -> Tensor:
+        return self.kernel(gradient, 2.0, None, False, ms.float32)
+
+    def construct(self, gradients: tuple[Tensor, ...]) -> Tensor:
+        return ops.square(ops.stack(self.each(self.norm, gradients)))
+
+
+class SummedSquares(Layer):
+    """The same from plain operators."""
+
+    def __init__(self, by_rows: bool) -> None:
+        super().__init__()
+        self.by_rows, self.each, self.square, self.sum = by_rows, ops.HyperMap(), ops.Square(), ops.ReduceSum()
+
+    def squared_norm(self, gradient: Tensor) -> Tensor:
+        squares = self.square(gradient)
+        return self.sum(self.sum(squares, -1) if self.by_rows else squares)
+
+    def construct(self, gradients: tuple[Tensor, ...]) -> Tensor:
+        return ops.stack(self.each(self.squared_norm, gradients))
+
+
 class Step(Layer):
     """Loss, gradient norm and overflow cross the ranks in one all-reduce, so all ranks make the same decision."""
 
@@ -65,48 +97,64 @@ class Step(Layer):
         biases = io.balancing_biases()
         self.bias_update = BiasUpdate(ctx, biases, io.bias_update_rate) if biases else None
         self.clip_norm = settings.clip_norm
-        self.loss_scale, self.norm_limit = control("loss_scale"), control("norm_limit")
-        self.flags_and_token_count = control("flags_and_token_count", (3,))  # see `StepIO.controls`
+        self.controls = empty_parameter(CONTROLS, (len(Controls._fields),), ms.float32)
+        self.controls.requires_grad = False
         # Each replica adds its share, so that the all-reduce counts every gradient once in the norm.
         self.norm_shares = Tensor(np.array([1 / (shard.replicas * ctx.workers) for shard in io.trained], np.float32))
         self.loss_share = ctx.mesh.loss_share(ctx.rank)
-        self.zero = Tensor(np.array(0, np.float32))
+        self.zero = Tensor(np.zeros(1, np.float32))
         self.metric_weights = Tensor(io.objective.metric_weights())
         self.no_metrics = Tensor(np.zeros(self.metric_weights.size, np.float32))
         self.saturation = Saturation() if saturates else None
         self.all_reduce = ops.AllReduce() if ctx.mesh.size * ctx.workers > 1 else None
-        self.by_rows = ctx.kernels.sum_by_rows
-        self.each, self.square, self.sum = ops.HyperMap(), ops.Square(), ops.ReduceSum()
+        self.squared_norms = VectorNorms() if ctx.kernels.mixed_types else SummedSquares(ctx.kernels.sum_by_rows)
+        self.split, self.sum = ops.Split(0, len(Controls._fields)), ops.ReduceSum(keep_dims=True)
+        self.to_host = ops.MoveTo() if ctx.kernels.mixed_types else None
+        self.takes_number = ctx.kernels.adamw
 
-    def squared_norm(self, gradient: Tensor) -> Tensor:
-        squares = self.square(gradient)
-        return self.sum(self.sum(squares, -1) if self.by_rows else squares)
+    def apply_update(self, gradients: Gradients, factor: Tensor, rates: Rates, totals: Tensor) -> bool:
+        self.optimizer(gradients, factor, rates)
+        if self.bias_update is not None:
+            self.bias_update(totals)
+        return True
 
-    def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        metrics, gradients = self.gradients(self.loss_scale * self.metric_weights, *inputs)
-        squares = ops.stack(self.each(self.squared_norm, gradients))
-        squared = ops.reduce_sum(squares * self.norm_shares)
+    def skip_update(self, gradients: Gradients, factor: Tensor, rates: Rates, totals: Tensor) -> bool:
+        return False
+
+    def construct(self, *inputs: Tensor) -> Tensor:
+        """What `StepIO.result` reads."""
+        lr, loss_scale, norm_limit, first_correction, second_correction, updates, *news = self.split(self.controls)
+        metrics, gradients = self.gradients(ops.reshape(loss_scale, ()) * self.metric_weights, *inputs)
+        squares = self.squared_norms(gradients)
+        squared = self.sum(squares * self.norm_shares)
         if self.loss_share:
             metrics = ops.reshape(metrics, (-1,)) * self.loss_share
         else:
             metrics = ops.depend(self.no_metrics, metrics)
         # After the metrics too: no gradient waits for them, and an overflow in them must be seen.
         saturated = self.zero if self.saturation is None else self.saturation(ops.depend(squared, metrics))
-        totals = ops.concat((ops.stack((squared, saturated)), self.flags_and_token_count, metrics))
+        totals = ops.concat((squared, saturated, *news, metrics))
         if self.all_reduce is not None:
             totals = self.all_reduce(totals)
 
-        norm = ops.sqrt(totals[0]) / self.loss_scale
-        factor = 1 / self.loss_scale
+        norm = ops.sqrt(totals[:1]) / loss_scale
+        factor = 1 / loss_scale
         if self.clip_norm is not None:
             factor = factor * self.clip_norm / ops.maximum(norm, self.clip_norm)
-        applied = ops.logical_and(norm <= self.norm_limit, totals[1] == 0)  # false for a norm that is not finite
-        rate = self.optimizer.rate()
-        if applied:
-            self.optimizer(gradients, factor, rate)
-            if self.bias_update is not None:
-                self.bias_update(totals)
-        return totals, squares, norm, applied
+        applied = ops.logical_and(norm <= norm_limit, totals[1:2] == 0)  # false for a norm that is not finite
+        result = ops.concat((ops.cast(applied, ms.float32), lr, norm, totals, squares))
+        # The step's one wait. The host has all that it needs, and queues the update and the next step behind it.
+        rate = lr
+        if self.to_host is not None:
+            applied, own_lr = self.to_host(applied, "CPU", False), self.to_host(lr, "CPU", False)
+            result = self.to_host(ops.depend(result, (applied, own_lr)), "CPU", True)
+            applied = ops.depend(applied, result)
+            rate = float(ops.depend(own_lr, result)) if self.takes_number else lr
+        rates = (rate, first_correction, second_correction, ops.cast(updates, ms.int64))
+        # Not `if`, whose branches would capture these: MindSpore walks every path from a gradient into a branch.
+        Switch(applied, self.apply_update, self.skip_update)(gradients, factor, rates, totals)
+        self.gradients.clear(squared)
+        return result
 
 
 class QueuedStep(Layer):
@@ -119,7 +167,7 @@ class QueuedStep(Layer):
         self.take = ops.GetNext(types, shapes, len(blank), queue)
         self.add_flags(sink_mode=True)
 
-    def construct(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def construct(self) -> Tensor:
         # A middle stage may use none of the batch. Its GetNext would be removed, and its queue would fill and block.
         batch = self.take()
         return ops.depend(self.step(*batch), batch)

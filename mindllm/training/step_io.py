@@ -1,7 +1,7 @@
 """What the host gives a rank's step and reads back. It is NumPy, so that `mindllm rehearse` can share it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.params import ACCUMULATOR, FIRST_MOMENT, MASTER, SECOND_MOMENT, WEIGHTS, TensorSlice, TensorSource
-from mindllm.spec.placement import is_frozen
 
+CONTROLS = "control.values"  # the parameter that the host writes before each step
 _DIGIT = 4096  # token counts travel as two digits, so that their fp32 sum over ranks is exact
 
 
@@ -46,6 +46,20 @@ class StepResult:
     metrics: Metrics = field(default_factory=dict)  # the objective's, besides the loss
 
 
+class Controls(NamedTuple):
+    """What goes to the device for a step, as one fp32 vector. The last three are summed over all ranks."""
+
+    lr: float
+    loss_scale: float
+    norm_limit: float
+    first_correction: float
+    second_correction: float
+    updates: int
+    stop: bool
+    tokens_high: int
+    tokens_low: int
+
+
 class _Totals(NamedTuple):
     """The start of the one vector that a step sums over all ranks. The objective's metrics follow."""
 
@@ -59,7 +73,7 @@ class _Totals(NamedTuple):
 class StepIO:
     def __init__(self, config: Config, arch: Architecture, world: World) -> None:
         self._config, self._arch, self._world = config, arch, world
-        self.objective = LanguageModel(arch)
+        self.spec, self.objective = decoder_spec(arch, config.train.freeze), LanguageModel(arch)
         self.shards = world.shards(config, arch)
         self.trained = [shard for shard in self.shards if shard.param.trained]
         self.bias_update_rate = arch.bias_update_rate
@@ -72,8 +86,8 @@ class StepIO:
         """
         if self._arch.lora or not (self._arch.router_bias and self._arch.bias_update_rate):
             return {}
-        own = {shard.param.name for shard in self.shards if not is_frozen(shard.param, self._config.train.freeze)}
-        names = [f"{prefix}mlp.router.balancing_bias" for prefix, _ in decoder_spec(self._arch).routed_blocks]
+        own = {shard.param.name for shard in self.shards if not self.spec.freezes(shard.param)}
+        names = [f"{prefix}mlp.router.balancing_bias" for prefix, _ in self.spec.routed_blocks]
         starts = self.objective.starts(EXPERT_COUNTS)
         return {name: len(_Totals._fields) + start for name, start in zip(names, starts, strict=True) if name in own}
 
@@ -95,7 +109,7 @@ class StepIO:
     def state_dict(self, read: Callable[[str], np.ndarray], *, replicas: bool = False) -> Iterator[TensorSlice]:
         """This rank's part of the state. Without `replicas`, each slice comes from one rank only."""
         for shard in self.shards:
-            if self._arch.lora and not decoder_spec(self._arch).is_in_adapter(shard.param):
+            if self._arch.lora and not self.spec.is_in_adapter(shard.param):
                 continue
             if not replicas and not (shard.is_first_replica and (self._world.holds_shards or self._world.rank == 0)):
                 continue
@@ -110,25 +124,18 @@ class StepIO:
         seeds = dropout_seeds(self._config.seed, step, sequences, length) if self._arch.has_dropout else None
         return self.objective.encode(batch, self._config.accumulation, seeds)
 
-    def controls(self, args: StepArgs, tokens: int) -> dict[str, np.ndarray]:
-        """The values of the step's control parameters. `tokens` counts this rank's share of the batch."""
+    def controls(self, args: StepArgs, tokens: int) -> np.ndarray:
+        """`tokens` counts this rank's share of the batch."""
         # After this many updates both corrections are 1, which is how the fused kernel is made to leave them out.
         updates = args.updates if self._config.optimizer.bias_correction else 2**30
         first, second = (1 - beta ** (updates + 1) for beta in self._config.optimizer.betas)
         counts_tokens = self._world.rank == self._world.dp_rank * self._config.parallel.mp  # one rank for each share
-        values = {
-            "lr": args.lr,
-            "loss_scale": args.loss_scale,
-            "norm_limit": min(args.grad_norm_limit, float(np.finfo(np.float32).max)),
-            "first_correction": first,
-            "second_correction": second,
-            "flags_and_token_count": [args.stop, *divmod(tokens * counts_tokens, _DIGIT)],
-        }
-        arrays = {name: np.array(value, np.float32) for name, value in values.items()}
-        return {f"control.{name}": array for name, array in {**arrays, "updates": np.array([updates])}.items()}
+        norm_limit = min(args.grad_norm_limit, float(np.finfo(np.float32).max))
+        rates, digits = (args.lr, args.loss_scale, norm_limit, first, second), divmod(tokens * counts_tokens, _DIGIT)
+        return np.array(Controls(*rates, updates, args.stop, *digits), np.float32)
 
-    def result(self, outputs: Sequence[np.ndarray]) -> StepResult:
-        summed, squared_norms, norm, applied = outputs
+    def result(self, vector: np.ndarray) -> StepResult:
+        (applied, _, norm), summed, squared_norms = np.split(vector, [3, -len(self.trained)])
         header, metrics = np.split(summed, [len(_Totals._fields)])
         totals, values = _Totals(*header.tolist()), self.objective.decode(metrics)
         overflow = totals.saturated > 0 or not math.isfinite(norm)

@@ -162,6 +162,7 @@ OPERATORS = {
     "InplaceFillScalar": Operator("inout in", lambda x, value: np.full(x.shape, value)),
     "InplaceOne": Operator("inout", np.ones_like),
     "InplaceZero": Operator("inout", np.zeros_like),
+    "LinalgVectorNorm": Operator("in in in bool enum out", kernels.vector_norm, _floats),
     "MaxDim": Operator(
         "in int bool out out", lambda x, axis, keep: (x.max(axis, keepdims=keep), x.argmax(axis, keepdims=keep))
     ),

@@ -138,6 +138,10 @@ def gelu_grad(dy: Array, x: Array) -> Array:
     return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * _GELU[0] * (1 + 3 * _GELU[1] * x * x))
 
 
+def vector_norm(x: Array, order: float, axes: Axes, keep: bool, *_: Any) -> Array:
+    return (np.abs(x) ** order).sum(axes_of(axes), keepdims=keep) ** (1 / order)
+
+
 def rsqrt(x: Array) -> Array:
     return 1 / np.sqrt(x)
 

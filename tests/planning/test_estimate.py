@@ -68,7 +68,7 @@ def test_the_state_is_that_of_the_shards_which_each_rank_loads(family, mesh, opt
     config, arch = toy(f"model.family={family} model.layers=7 train.precision=fp16", layout, *options)
     assume(not check_layout(config, arch))
     for index, stage in enumerate(Estimator(config, arch, find_chip("910B2")).stages(config)):
-        held = shards(decoder_spec(arch), Mesh.of(config.parallel), index * dp * mp, config.train.freeze)
+        held = shards(decoder_spec(arch, config.train.freeze), Mesh.of(config.parallel), index * dp * mp)
         assert stage.memory.weights == 2 * sum(math.prod(shard.shape) for shard in held)
         assert stage.memory.optimizer == 12 * sum(math.prod(shard.shape) for shard in held if shard.param.trained)
 
