@@ -5,14 +5,20 @@ Operator strategies, checkpoint slices, divisibility checks and costs all read i
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mindllm.config.cluster import ParallelConfig
 
 _SHARDED = {
-    ("dp",): ["batch", "tokens"],  # tokens = batch x seq
-    ("dp", "sp"): ["sp_tokens"],  # the tokens of the hidden states, which sequence parallelism splits further
+    ("dp",): ["batch", "batch_tokens"],  # batch_tokens = batch x seq
+    # Outside attention's core, cp is more dp: a rank has its share of `tokens`, which are `cp_batch` rows of seq / cp.
+    ("dp", "cp"): ["tokens", "cp_batch"],
+    ("dp", "cp", "sp"): ["sp_tokens"],  # the tokens of the hidden states, which sequence parallelism splits further
     ("mp",): ["heads", "kv_heads", "q_dim", "kv_dim", "mlp", "mp_shards", "vocab"],  # q_dim = heads x head_dim
+    # Inside it, cp is seen as cp_gather x cp_ulysses: the first splits the queries, and the second the heads.
+    ("mp", "cp_ulysses"): ["cp_heads", "cp_kv_heads"],
+    ("cp_gather",): ["cp_queries"],
+    ("dp", "cp_gather"): ["cp_tokens"],
     # Around the experts, dp is seen as edp x ep: ep neighbours share out the experts, and send each other tokens.
     ("edp",): ["expert_replicas"],
     ("ep",): ["experts", "senders"],
@@ -31,7 +37,7 @@ _RULES = {axis: over for over, axes in _SHARDED.items() for axis in axes} | dict
 
 @dataclass(frozen=True)
 class Mesh:
-    """mp is tensor parallelism. Ranks are numbered along pp, dp, then mp, which most needs neighbours' fast links."""
+    """mp is tensor parallelism. Ranks are numbered along pp, dp, cp, then mp, which most needs fast links."""
 
     pp: int = 1
     dp: int = 1
@@ -40,11 +46,17 @@ class Mesh:
     sequence: bool = False  # sequence parallelism, over mp
     shard_optimizer: bool = False
     stage_layers: tuple[int, ...] | None = None
+    cp: int = 1
+    cp_ulysses: int = 1
 
     @classmethod
     def of(cls, parallel: ParallelConfig) -> "Mesh":
         degrees = (parallel.pp, parallel.dp, parallel.mp, parallel.ep)
-        return cls(*degrees, parallel.sequence, parallel.shard_optimizer, parallel.stage_layers)
+        return cls(*degrees, parallel.sequence, parallel.shard_optimizer, parallel.stage_layers, parallel.cp)
+
+    def for_heads(self, kv_heads: int) -> "Mesh":
+        """With as much of cp by Ulysses as the heads allow."""
+        return replace(self, cp_ulysses=math.gcd(self.cp, kv_heads // self.mp or 1))
 
     @property
     def size(self) -> int:
@@ -52,12 +64,25 @@ class Mesh:
 
     @property
     def stage_size(self) -> int:
-        return self.dp * self.mp
+        return self.dp_cp * self.mp
+
+    @property
+    def dp_cp(self) -> int:
+        """The ranks that hold the same dense weights."""
+        return self.dp * self.cp
+
+    @property
+    def cp_gather(self) -> int:
+        return self.cp // self.cp_ulysses
+
+    @property
+    def shards_optimizer(self) -> bool:
+        return self.shard_optimizer and self.dp_cp > 1
 
     @property
     def edp(self) -> int:
         """The data-parallel ranks that hold the same experts."""
-        return self.dp // self.ep
+        return self.dp // self.ep or 1
 
     @property
     def folded_ep(self) -> int:
@@ -72,7 +97,7 @@ class Mesh:
         """The mesh axes of a stage, as a parameter with these axes sees it. An optimizer shards over the first."""
         if "dropless_experts" in logical_axes:
             return "folded_edp", "folded_ep"
-        return ("edp", "ep", "mp") if "experts" in logical_axes else ("dp", "mp")
+        return ("edp", "ep", "mp") if "experts" in logical_axes else ("dp_cp", "mp")
 
     def mesh_axes(self, logical_axis: str) -> tuple[str, ...]:
         """The mesh axes that split `logical_axis`, outermost first."""
@@ -97,15 +122,17 @@ class Mesh:
         return slice(start, start + size)
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        pp, within_stage = divmod(rank, self.stage_size)
-        dp, mp = divmod(within_stage, self.mp)
-        folded = {"folded_edp": within_stage // self.ep, "folded_ep": within_stage % self.ep}
-        return {"pp": pp, "dp": dp, "edp": dp // self.ep, "ep": dp % self.ep, "mp": mp, **folded}
+        return {axis: rank // stride % getattr(self, axis) for axis, stride in self._strides().items()}
 
     def stride(self, mesh_axis: str) -> int:
         """The distance between ranks that are neighbours along `mesh_axis`."""
-        strides = {"pp": self.stage_size, "dp": self.mp, "edp": self.ep * self.mp, "ep": self.mp, "mp": 1}
-        return (strides | {"folded_edp": self.ep, "folded_ep": 1})[mesh_axis]
+        return self._strides()[mesh_axis]
+
+    def _strides(self) -> dict[str, int]:
+        mp, dp = self.mp, self.cp * self.mp
+        plain = {"pp": self.stage_size, "dp": dp, "cp": mp, "mp": 1, "dp_cp": mp}
+        of_experts = {"edp": self.ep * dp, "ep": dp, "folded_edp": self.ep, "folded_ep": 1}
+        return plain | of_experts | {"cp_gather": self.cp_ulysses * mp, "cp_ulysses": mp}
 
     def group(self, mesh_axis: str, rank: int) -> tuple[int, ...]:
         """The ranks that differ from `rank` along `mesh_axis` alone."""

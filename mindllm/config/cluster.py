@@ -10,17 +10,19 @@ from mindllm.config.section import Count, Degree, LocalFolder, Positive, Section
 class ParallelConfig(Section):
     dp: Degree = 1
     """Data-parallel degree."""
+    cp: Degree = 1
+    """Context-parallel degree: splits each row's tokens."""
     mp: Degree = 1
     """Model-parallel degree: splits heads, feed-forward width and vocabulary."""
     pp: Degree = 1
     """Pipeline stages."""
     ep: Degree = 1
-    """Expert-parallel degree: splits the experts over this many of a stage's dp x mp ranks, or for `gpt_moe` of its
-    data-parallel ranks. It adds no cards."""
+    """Expert-parallel degree: splits the experts over this many of a stage's dp x cp x mp ranks, or for `gpt_moe` of
+    its data-parallel ranks. It adds no cards."""
     stage_layers: tuple[Count, ...] | None = None
     """Layers in each stage. Default: as even as possible, with the fewest in the last stage and then the first."""
     shard_optimizer: bool = False
-    """Split weights, masters and moments over the data-parallel ranks."""
+    """Split weights, masters and moments over the dp x cp ranks."""
     shard_accumulators: bool = False
     """Split the gradient accumulators too. It saves memory, and reduces gradients once a micro-batch."""
     fp32_reduce: bool = False
@@ -35,12 +37,14 @@ class ParallelConfig(Section):
 
     @property
     def cards(self) -> int:
-        return self.dp * self.mp * self.pp
+        return self.dp * self.cp * self.mp * self.pp
 
 
 class FusedConfig(Section):
     flash_attention: bool = True
     """Use the flash attention kernel."""
+    varlen_attention: bool = True
+    """Give that kernel the lengths of packed samples (TND) in place of a mask. It needs `data.mask: segments`."""
     rms_norm: bool = True
     """Use the fused RMSNorm kernel."""
     rope: bool = True

@@ -54,7 +54,7 @@ class Evaluator:
     def run(self, batch: Batch, objective: Objective = _HELD_OUT_LOSS) -> Tensor:
         """On this rank's share of a batch, which holds one micro-batch for each stage."""
         heartbeat.beat()
-        return self.cell(objective)(*map(Tensor, objective.encode(batch, self._ctx.micro_batches)))
+        return self.cell(objective)(*map(Tensor, objective.encode(batch, self._ctx)))
 
     def __call__(self, rows: Dataset) -> float:
         """The mean cross-entropy of all trained tokens, on every rank."""
@@ -75,7 +75,7 @@ class Evaluator:
             scores = np.zeros((*shares.shape, ctx.seq_length, 1 + len(options)), np.float32)
             if self._share:
                 own = objective.of_rank(result.asnumpy(), ctx, ctx.mesh.index("batch", ctx.rank))
-                scores[dp_rank] = own / ctx.mesh.mp
+                scores[dp_rank] = own / ctx.mesh.stride("dp")  # so many ranks have these rows
             parts += list(self._world.sum_array(scores))
         return np.concatenate(parts)[:count] * (batch.labels != IGNORE)[..., None]
 

@@ -27,7 +27,7 @@ _NOTHING_SAID = Conversation([])
 def check_generation_layout(layout: ParallelConfig) -> None:
     if layout.cards != layout.mp:
         raise UserError(
-            f"parallel: generation splits a model by mp alone. Add parallel.dp=1 parallel.pp=1 "
+            f"parallel: generation splits a model by mp alone. Add parallel.dp=1 parallel.cp=1 parallel.pp=1 "
             f"parallel.mp={layout.cards}, or start it without msrun."
         )
 

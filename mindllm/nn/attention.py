@@ -1,5 +1,7 @@
 """Causal self-attention with grouped keys and values."""
 
+import math
+
 import mindspore as ms
 from mindspore import Tensor, ops
 
@@ -13,10 +15,10 @@ from mindllm.runtime._mindspore import FlashAttentionScore, Muls, SplitWithSize
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 
-Masks = tuple[Tensor, Tensor | None]  # the attention mask, and ALiBi's bias
+Masks = tuple[Tensor, Tensor | None]  # the attention mask, and ALiBi's bias or the samples' ends
 CosSin = tuple[Tensor, Tensor] | None
 
-_GIVEN_MASK, _CAUSAL, _BAND = 0, 2, 4  # flash attention's sparse modes
+_GIVEN_MASK, _CAUSAL, _RIGHT_DOWN, _BAND = 0, 2, 3, 4  # flash attention's sparse modes
 
 
 class DotProductAttention(Layer):
@@ -27,20 +29,22 @@ class DotProductAttention(Layer):
         batch, seq = ctx.batch_size, ctx.seq_length
         self.factor = spec.scale
         # The query heads of a group are stacked along the sequence, so that keys and values need no copies.
-        self.grouped = (batch, ctx.size("kv_heads", spec.kv_heads), spec.heads // spec.kv_heads * seq, -1)
-        self.by_head = (batch, ctx.size("heads", spec.heads), seq, -1)
-        scores, keys = "batch heads queries keys", "batch kv_heads keys head_dim"
+        self.grouped = (batch, ctx.size("cp_kv_heads", spec.kv_heads), spec.heads // spec.kv_heads * seq, -1)
+        self.by_head = (batch, ctx.size("cp_heads", spec.heads), seq, -1)
+        scores, keys = "batch cp_heads queries keys", "batch cp_kv_heads keys head_dim"
         self.reshape, self.cast = ctx.op(ops.Reshape()), ctx.op(ops.Cast())
-        self.scale = ctx.op(Muls(), "batch seq heads head_dim")
-        self.heads_first = ctx.op(ops.Transpose(), "batch seq heads head_dim")
-        self.score = ctx.op(ops.BatchMatMul(transpose_b=True), f"batch kv_heads queries head_dim, {keys}")
+        self.scale = ctx.op(Muls(), "batch seq cp_heads head_dim")
+        self.heads_first = ctx.op(ops.Transpose(), "batch seq cp_heads head_dim")
+        self.score = ctx.op(ops.BatchMatMul(transpose_b=True), f"batch cp_kv_heads queries head_dim, {keys}")
         self.add_mask = ctx.op(ops.Add(), f"{scores}, batch 1 queries keys")
-        self.add_alibi = ctx.op(ops.Add(), f"{scores}, 1 heads queries keys")
+        self.add_alibi = ctx.op(ops.Add(), f"{scores}, 1 cp_heads queries keys")
         self.softmax = ctx.op(ops.Softmax(), scores)
         self.is_flat, self.is_cached = ctx.kernels.flat_softmax, ctx.mode == "decode"
-        self.dropout = Dropout(ctx, prefix.removesuffix("."), spec.dropout, scores, {"heads": spec.heads, "keys": seq})
-        self.weigh = ctx.op(ops.BatchMatMul(), f"batch kv_heads queries keys, {keys}")
-        self.seq_first = ctx.op(ops.Transpose(), "batch heads seq head_dim")
+        self.dropout = Dropout(
+            ctx, prefix.removesuffix("."), spec.dropout, scores, {"cp_heads": spec.heads, "keys": seq}
+        )
+        self.weigh = ctx.op(ops.BatchMatMul(), f"batch cp_kv_heads queries keys, {keys}")
+        self.seq_first = ctx.op(ops.Transpose(), "batch cp_heads seq head_dim")
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, masks: Masks, dropout_seeds: Tensor) -> Tensor:
         mask, alibi = masks
@@ -60,35 +64,69 @@ class DotProductAttention(Layer):
 
 
 class FlashAttention(Layer):
-    """The same result from Ascend's fused kernel, which needs no transposes and saves no scores."""
+    """The same result from Ascend's fused kernel, which needs no transposes and saves no scores.
+
+    For packed samples it takes [tokens, heads, head_dim] (TND), and where each sample ends.
+    """
 
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
+        self.is_varlen = ctx.kernels.varlen_attention
         band = {"pre_tokens": spec.window - 1} if spec.slides_within(ctx.seq_length) else {}
         kernel = FlashAttentionScore(
-            head_num=ctx.size("heads", spec.heads),
+            head_num=ctx.size("cp_heads", spec.heads),
             scale_value=spec.scale,
             next_tokens=0,  # blocks above the diagonal are skipped, with either mask
-            input_layout="BSND",
-            sparse_mode=_GIVEN_MASK if ctx.isolates_samples else _BAND if band else _CAUSAL,
+            input_layout="TND" if self.is_varlen else "BSND",
+            sparse_mode=_GIVEN_MASK
+            if ctx.has_dense_mask
+            else _BAND
+            if band
+            else _RIGHT_DOWN
+            if self.is_varlen
+            else _CAUSAL,
             **band,
         )
-        operands = ["batch seq heads head_dim", "batch seq kv_heads head_dim", "batch seq kv_heads head_dim"]
-        if spec.alibi:
-            operands.append("1 heads queries keys")
-        operands.append("batch 1 queries keys" if ctx.isolates_samples else "queries keys")
+        queries, keys = ("cp_tokens", "batch_tokens") if self.is_varlen else ("batch cp_queries", "batch seq")
+        operands = [f"{queries} cp_heads head_dim", *[f"{keys} cp_kv_heads head_dim"] * 2]
+        operands += ["1 cp_heads queries keys"] * spec.alibi
+        operands += ["batch 1 queries keys" if ctx.has_dense_mask else "queries keys", *["batch"] * 2 * self.is_varlen]
         self.kernel = ctx.op(kernel, ", ".join(operands))
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, masks: Masks, dropout_seeds: Tensor) -> Tensor:
-        mask, alibi = masks
-        return self.kernel(q, k, v, alibi, None, None, mask, None, None, None)[3]
+        if self.is_varlen:
+            return self.kernel(q, k, v, None, None, None, masks[0], None, masks[1], masks[1])[3]
+        return self.kernel(q, k, v, masks[1], None, None, masks[0], None, None, None)[3]
+
+
+class WholeRows(Layer):
+    """Gives `core` whole rows. Under cp, Ulysses' all-to-all trades some tokens of all heads for all tokens of some.
+
+    Where the heads run out, a rank keeps its share of the queries, and gathers the keys and values.
+    """
+
+    def __init__(self, core: Layer, ctx: BuildContext) -> None:
+        super().__init__()
+        rows = (ctx.batch_size, ctx.seq_length)
+        self.core, self.rows = core, (math.prod(rows),) if ctx.kernels.varlen_attention else rows
+        self.reshape = ctx.op(ops.Reshape())
+        self.to_queries = ctx.move("cp_batch seq heads head_dim -> batch cp_queries cp_heads head_dim")
+        self.to_keys = ctx.move("cp_batch seq kv_heads head_dim -> batch seq cp_kv_heads head_dim")
+        self.back = ctx.move("batch cp_queries cp_heads head_dim -> cp_batch seq heads head_dim")
+
+    def whole(self, x: Tensor) -> Tensor:
+        return self.reshape(x, (*self.rows, *x.shape[2:]))
+
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, masks: Masks, dropout_seeds: Tensor) -> Tensor:
+        q, k, v = self.whole(self.to_queries(q)), self.whole(self.to_keys(k)), self.whole(self.to_keys(v))
+        return self.back(self.core(q, k, v, masks, dropout_seeds))
 
 
 def core_attention(spec: CoreAttentionSpec, ctx: BuildContext, prefix: str) -> Layer:
     if ctx.kernels.flash_attention:
-        return FlashAttention(spec, ctx)
+        return WholeRows(FlashAttention(spec, ctx), ctx)
     core = DotProductAttention(spec, ctx.recomputed("selective"), prefix)
-    return CachedAttention(core, ctx, prefix) if ctx.mode == "decode" else core
+    return CachedAttention(core, ctx, prefix) if ctx.mode == "decode" else WholeRows(core, ctx)
 
 
 class SeparateQKV(Layer):
@@ -120,13 +158,13 @@ class FusedQKV(Layer):
 class Attention(Layer):
     def __init__(self, spec: AttentionSpec, ctx: BuildContext, prefix: str) -> None:
         super().__init__()
-        self.by_head, self.by_token = (ctx.batch_size, ctx.seq_length, -1, spec.head_dim), (ctx.tokens, -1)
+        self.by_head, self.by_token = (*ctx.cp_rows, -1, spec.head_dim), (ctx.tokens, -1)
         self.gather, self.reshape = ctx.move(ALL_GATHER), ctx.op(ops.Reshape())
         self.qkv = (FusedQKV if spec.fuses_qkv else SeparateQKV)(spec, ctx, prefix)
         self.has_qk_norm = spec.qk_norm is not None
         if spec.qk_norm:
-            self.query_norm = build_norm(spec.qk_norm, ctx, f"{prefix}query_norm.", "batch seq heads")
-            self.key_norm = build_norm(spec.qk_norm, ctx, f"{prefix}key_norm.", "batch seq kv_heads")
+            self.query_norm = build_norm(spec.qk_norm, ctx, f"{prefix}query_norm.", "cp_batch seq heads")
+            self.key_norm = build_norm(spec.qk_norm, ctx, f"{prefix}key_norm.", "cp_batch seq kv_heads")
         rotary = PartialRotary if spec.rope and spec.rope.head_dim < spec.head_dim else ApplyRotary
         self.rotate_query, self.rotate_key = rotary(ctx, "heads"), rotary(ctx, "kv_heads")
         self.core = core_attention(spec, ctx, prefix)

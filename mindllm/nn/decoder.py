@@ -13,7 +13,7 @@ from mindllm.nn.dropless import DroplessMoE
 from mindllm.nn.dropout import hidden_dropout
 from mindllm.nn.embedding import Embedding, Head
 from mindllm.nn.latent_attention import build_latent_attention
-from mindllm.nn.masks import AdditiveMasks, FlashMasks
+from mindllm.nn.masks import build_masks
 from mindllm.nn.mlp import MLP
 from mindllm.nn.moe import MoE, TokenMask
 from mindllm.nn.norm import build_norm
@@ -77,7 +77,7 @@ class Stage(Layer):
         rope = attention.rope
         self.is_dynamic = bool(rope and rope.is_dynamic and (ctx.cache_length or ctx.seq_length) > rope.positions)
         self.rotary: Any = (DynamicRotaryEmbedding if self.is_dynamic else RotaryEmbedding)(rope, ctx) if rope else None
-        masks = CacheSlots if ctx.mode == "decode" else FlashMasks if ctx.kernels.flash_attention else AdditiveMasks
+        masks = CacheSlots if ctx.mode == "decode" else build_masks
         by_window = {spec.attention.window: spec.attention for _, spec in blocks}
         self.masks = nn.CellList([masks(spec, ctx) for spec in by_window.values()], auto_prefix=False)
         self.mask_of_block = tuple(list(by_window).index(spec.attention.window) for _, spec in blocks)

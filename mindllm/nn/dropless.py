@@ -53,10 +53,10 @@ class RouterStats(Layer):
 
     def __init__(self, spec: RouterSpec, ctx: BuildContext) -> None:
         super().__init__()
-        pieces = ctx.mesh.shards("sp_tokens") // ctx.mesh.shards("tokens")  # sequence parallelism cuts each row so
+        pieces = ctx.mesh.shards("sp_tokens") // ctx.mesh.shards("batch")  # cp and sp cut each row so
         self.by_piece, self.by_row = (-1, ctx.seq_length // pieces, spec.experts), (-1, pieces, spec.experts)
         self.factor, self.multi_hot = float(spec.experts * spec.top_k), MultiHot(spec.experts, ctx)
-        self.reshape, self.gather = ctx.op(ops.Reshape()), ctx.move(f"{_SCORES} -> tokens routes")
+        self.reshape, self.gather = ctx.op(ops.Reshape()), ctx.move(f"{_SCORES} -> batch routes")
         self.mask = ctx.op(ops.Mul(), f"{_SCORES}, sp_tokens 1")
         self.sum_piece = ctx.op(ops.ReduceSum(), "sp_tokens seq routes")
         self.sum_pieces = ctx.op(ops.ReduceSum(), "batch seq routes")

@@ -15,7 +15,7 @@ from mindllm.spec.latent_attention import LatentAttentionSpec
 from mindllm.spec.linear import LinearSpec
 
 _GATHER_LATENT = "sp_tokens latent -> tokens latent"
-_HEADS = "batch seq heads head_dim"
+_HEADS = "cp_batch seq heads head_dim"
 
 
 def build_latent_attention(spec: LatentAttentionSpec, ctx: BuildContext, prefix: str) -> Layer:
@@ -40,8 +40,8 @@ class LatentAttention(Layer):
 
     def __init__(self, spec: LatentAttentionSpec, ctx: BuildContext, prefix: str, key_heads: int) -> None:
         super().__init__()
-        self.by_head = (ctx.batch_size, ctx.seq_length, ctx.size("heads", spec.heads), -1)
-        self.as_one_head, self.by_token = (ctx.batch_size, ctx.seq_length, 1, -1), (ctx.tokens, -1)
+        self.by_head = (*ctx.cp_rows, ctx.size("heads", spec.heads), -1)
+        self.as_one_head, self.by_token = (*ctx.cp_rows, 1, -1), (ctx.tokens, -1)
         self.gather, self.gather_key = ctx.move(ALL_GATHER), ctx.move(_GATHER_LATENT)
         self.reshape = ctx.op(ops.Reshape())
         self.compress_query = Compress(spec.query_down, ctx, f"{prefix}query") if spec.query_down else None
@@ -52,7 +52,7 @@ class LatentAttention(Layer):
         rotary = InterleavedRotary if spec.rope_interleave else ApplyRotary
         self.rotate_query, self.rotate_key = rotary(ctx, "heads"), rotary(ctx, "1")
         self.zeros = ops.cast(ctx.constant(np.zeros((1, 1, key_heads, 1), np.float32), "1 1 heads 1"), ctx.dtype)
-        self.repeat = ctx.op(ops.Add(), "batch seq 1 head_dim, 1 1 heads 1")
+        self.repeat = ctx.op(ops.Add(), "cp_batch seq 1 head_dim, 1 1 heads 1")
         self.join = ctx.op(ops.Concat(3), f"{_HEADS}, {_HEADS}")
         self.output = Linear(spec.output, ctx, f"{prefix}output.")
 

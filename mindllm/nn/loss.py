@@ -138,8 +138,6 @@ class LinearCrossEntropy(Layer):
         return ops.cast(d_x, x.dtype), self.join(d_weights), ops.zeros_like(ids)
 
 
-
-
 def _wide(x: Tensor) -> Tensor:
     return ops.cast(x, ms.float32)
 

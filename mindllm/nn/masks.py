@@ -62,7 +62,7 @@ class FlashMasks(Layer):
 
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
-        self.causal = None if ctx.isolates_samples else Tensor(np.triu(np.ones((CAUSAL_MASK_SIZE,) * 2, np.uint8), 1))
+        self.causal = None if ctx.has_dense_mask else _causal_mask()
         self.mask, self.dtype = AttentionMask(spec, ctx), ctx.dtype
         bias = BoundedAlibiBias if ctx.kernels.bounded_alibi else AlibiBias
         self.alibi = bias(spec, ctx, math.sqrt(spec.head_dim)) if spec.alibi else None
@@ -70,3 +70,24 @@ class FlashMasks(Layer):
     def construct(self, mask_input: Tensor) -> tuple[Tensor, Tensor | None]:
         mask = ops.cast(self.mask(mask_input), ms.uint8) if self.causal is None else self.causal
         return mask, None if self.alibi is None else ops.cast(self.alibi(mask_input), self.dtype)
+
+
+class SampleEnds(Layer):
+    """For flash attention over packed samples: its causal mask, and where each of a rank's samples ends."""
+
+    def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
+        super().__init__()
+        self.causal = _causal_mask()
+
+    def construct(self, ends: Tensor) -> tuple[Tensor, Tensor]:
+        return self.causal, ops.reshape(ends, (-1,))
+
+
+def _causal_mask() -> Tensor:
+    return Tensor(np.triu(np.ones((CAUSAL_MASK_SIZE,) * 2, np.uint8), 1))
+
+
+def build_masks(spec: CoreAttentionSpec, ctx: BuildContext) -> Layer:
+    if not ctx.kernels.flash_attention:
+        return AdditiveMasks(spec, ctx)
+    return (SampleEnds if ctx.kernels.varlen_attention else FlashMasks)(spec, ctx)

@@ -45,7 +45,7 @@ def rotary_magnitude(spec: RopeSpec) -> float:
 
 
 class RotaryEmbedding(Layer):
-    """The cosine and sine of each token's angles, as [batch, seq, 1, head_dim]."""
+    """The cosine and sine of each token's angles, as [cp_batch, seq, 1, head_dim]."""
 
     def __init__(self, spec: RopeSpec, ctx: BuildContext) -> None:
         super().__init__()
@@ -55,8 +55,8 @@ class RotaryEmbedding(Layer):
         self.cos, self.sin = (
             Tensor(np.hstack(halves).astype(np.float32)) for halves in ((cos, cos), (sign * sin, sin))
         )
-        self.look_up = ctx.op(ops.Gather(), "positions head_dim, batch seq 1")
-        self.shape, self.dtype = (ctx.batch_size, ctx.seq_length, 1), ctx.dtype
+        self.look_up = ctx.op(ops.Gather(), "positions head_dim, cp_batch seq 1")
+        self.shape, self.dtype = (*ctx.cp_rows, 1), ctx.dtype
 
     def construct(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         positions = ops.reshape(position_ids, self.shape)
@@ -81,6 +81,7 @@ class DynamicRotaryEmbedding(Layer):
         )
         self.last_unscaled, self.slope = spec.positions - 1.0, spec.scaling.factor / spec.positions
         self.shape, self.dtype, axes = (ctx.batch_size, ctx.seq_length, 1, 1), ctx.dtype, "batch seq 1 head_dim"
+        self.split = (*ctx.cp_rows, 1, -1)
         self.largest = ctx.op(ops.ReduceMax(keep_dims=True), axes)
         self.plus, self.times, self.at_least = (ctx.op(op(), f"{axes}, ") for op in (ops.Add, ops.Mul, ops.Maximum))
         self.log, self.exp, self.cos, self.sin = (ctx.op(op(), axes) for op in (ops.Log, ops.Exp, ops.Cos, ops.Sin))
@@ -91,7 +92,8 @@ class DynamicRotaryEmbedding(Layer):
         growth = self.plus(self.times(self.at_least(self.plus(last, -self.last_unscaled), 0.0), self.slope), 1.0)
         frequencies = self.by_pair(self.exp(self.by_pair(self.log(growth), self.exponents)), self.frequencies)
         angles = self.mul(ops.cast(ops.reshape(position_ids, self.shape), ms.float32), frequencies)
-        return ops.cast(self.cos(angles), self.dtype), ops.cast(self.by_pair(self.sin(angles), self.signs), self.dtype)
+        cos, sin = self.cos(angles), self.by_pair(self.sin(angles), self.signs)
+        return ops.cast(ops.reshape(cos, self.split), self.dtype), ops.cast(ops.reshape(sin, self.split), self.dtype)
 
 
 class ApplyRotary(Layer):
@@ -99,7 +101,7 @@ class ApplyRotary(Layer):
 
     def __init__(self, ctx: BuildContext, heads: str) -> None:
         super().__init__()
-        x, angles = f"batch seq {heads} head_dim", "batch seq 1 head_dim"
+        x, angles = f"cp_batch seq {heads} head_dim", "cp_batch seq 1 head_dim"
         self.fused = ctx.op(RotaryPositionEmbedding(), f"{x}, {angles}, {angles}") if ctx.kernels.rope else None
         self.halve = ctx.op(ops.Split(3, 2), x)
         self.join = ctx.op(ops.Concat(3), f"{x}, {x}")
@@ -118,7 +120,7 @@ class PartialRotary(Layer):
 
     def __init__(self, ctx: BuildContext, heads: str) -> None:
         super().__init__()
-        x = f"batch seq {heads} head_dim"
+        x = f"cp_batch seq {heads} head_dim"
         self.rotate = ApplyRotary(ctx, heads)
         self.start, self.rest = ctx.op(ops.StridedSlice(), x), ctx.op(ops.StridedSlice(), x)
         self.join = ctx.op(ops.Concat(3), f"{x}, {x}")
@@ -135,7 +137,7 @@ class InterleavedRotary(Layer):
     def __init__(self, ctx: BuildContext, heads: str) -> None:
         super().__init__()
         self.rotate, self.reshape = ApplyRotary(ctx, heads), ctx.op(ops.Reshape())
-        self.halves_first = ctx.op(ops.Transpose(), f"batch seq {heads} head_dim halves")
+        self.halves_first = ctx.op(ops.Transpose(), f"cp_batch seq {heads} head_dim halves")
 
     def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         halves = self.halves_first(self.reshape(x, (*x.shape[:3], -1, 2)), (0, 1, 2, 4, 3))
@@ -151,9 +153,9 @@ class AlibiBias(Layer):
         self.keys = Tensor(index.reshape(1, 1, 1, -1))
         self.queries = Tensor(index[-ctx.alibi_rows :].reshape(1, 1, -1, 1))
         slopes = alibi_slopes(spec.heads) * scale
-        self.slopes = ctx.constant(slopes.astype(np.float32).reshape(1, -1, 1, 1), "1 heads 1 1")
+        self.slopes = ctx.constant(slopes.astype(np.float32).reshape(1, -1, 1, 1), "1 cp_heads 1 1")
         self.distance = ctx.op(ops.Sub(), "1 1 1 keys, 1 1 queries 1")
-        self.weigh = ctx.op(ops.Mul(), "1 1 queries keys, 1 heads 1 1")
+        self.weigh = ctx.op(ops.Mul(), "1 1 queries keys, 1 cp_heads 1 1")
 
     def construct(self, depends_on: Tensor) -> Tensor:
         # Waiting for an input stops the compiler from folding heads x seq x seq numbers into the graph.
@@ -167,7 +169,7 @@ class BoundedAlibiBias(AlibiBias):
         super().__init__(spec, ctx, scale)
         self.zero, self.lowest = (Tensor(np.array(bound, np.float32)) for bound in (0, -FP16_MAX))
         self.at_most = ctx.op(ops.Minimum(), "1 1 queries keys, ")
-        self.at_least = ctx.op(ops.Maximum(), "1 heads queries keys, ")
+        self.at_least = ctx.op(ops.Maximum(), "1 cp_heads queries keys, ")
 
     def construct(self, depends_on: Tensor) -> Tensor:
         # Later keys are masked whatever their bias, so they are bounded once for all heads.

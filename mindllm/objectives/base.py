@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mindllm.data.types import Batch
+from mindllm.errors import UserError
 from mindllm.spec.decoder import DecoderSpec
-from mindllm.spec.execution import Execution
+from mindllm.spec.execution import MAX_SAMPLES, Execution
 
 if TYPE_CHECKING:
     from mindspore import nn
@@ -54,15 +55,17 @@ class Objective(ABC):
         names = tuple(self._all_columns(_blank_batch(1, 1, has_mask=False), None))
         return Model(spec, ctx, self.cell(spec, ctx.on_last_stage()), names)
 
-    def encode(self, batch: Batch, micro_batches: int = 1, dropout_seeds: np.ndarray | None = None) -> Inputs:
+    def encode(self, batch: Batch, run: Execution, dropout_seeds: np.ndarray | None = None) -> Inputs:
         """Each input has a row for each micro-batch, with that micro-batch's sequences end to end."""
-        columns = self._all_columns(batch, dropout_seeds).values()
-        return tuple(np.ascontiguousarray(column).reshape(micro_batches, -1) for column in columns)
+        columns = self._all_columns(batch, dropout_seeds)
+        if run.kernels.varlen_attention:
+            columns["mask_input"] = sample_ends(batch.segment_ids, run.micro_batches)
+        return tuple(np.ascontiguousarray(column).reshape(run.micro_batches, -1) for column in columns.values())
 
     def blank_inputs(self, run: Execution) -> Inputs:
         """Zeros of the right shapes and types, to compile with."""
         batch = _blank_batch(run.micro_batches * run.micro_batch_size, run.seq_length, has_mask=run.mask == "tril")
-        return self.encode(batch, run.micro_batches)
+        return self.encode(batch, run)
 
     def metric_weights(self) -> np.ndarray:
         """What each number of the cell's result counts for, in the result's shape."""
@@ -97,3 +100,18 @@ def _blank_batch(sequences: int, length: int, has_mask: bool) -> Batch:
     ids = np.zeros((sequences, length), np.int32)
     mask = np.zeros((sequences, length, length), np.uint8) if has_mask else None
     return Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32), mask)
+
+
+def sample_ends(segment_ids: np.ndarray, micro_batches: int) -> np.ndarray:
+    """For each micro-batch, the tokens up to the end of each of its samples. Empty samples fill the list."""
+    is_last = (np.diff(segment_ids, append=-1) != 0).reshape(micro_batches, -1)
+    tokens = is_last.shape[1]
+    ends = np.full((micro_batches, min(tokens, MAX_SAMPLES)), tokens, np.int64)
+    for own, places in zip(ends, map(np.flatnonzero, is_last), strict=True):
+        if len(places) > MAX_SAMPLES:
+            raise UserError(
+                f"data: a micro-batch holds {len(places):,} samples, and flash attention takes the lengths of "
+                f"{MAX_SAMPLES:,}. Lower train.micro_batch, or set ascend.fused.varlen_attention to false"
+            )
+        own[: len(places)] = places + 1
+    return ends

@@ -41,13 +41,19 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         },
         "adamw": {},
     }
+    has_flash = allowed.flash_attention and not chip.first_generation and all(limits["flash_attention"].values())
+    if has_flash and run.isolates_samples and run.mask == "segments":
+        limits["varlen_attention"] = {
+            "no ALiBi": not attention.alibi,
+            "at most 1,048,576 tokens a micro-batch": run.micro_batch_size * run.seq_length <= 2**20,
+        }
     if arch.norm == "rms":
         limits["rms_norm"] = {}
     if arch.position_scheme == "rope":
         limits["rope"] = {
             "a head size below 896": arch.rope_size < 896,
             "under 1,000 rows a micro-batch and heads a card": max(run.micro_batch_size, heads) < 1000,
-            "fewer rows a micro-batch than tokens a row": run.micro_batch_size < max(run.seq_length, 2),
+            "fewer rows a micro-batch than tokens a row": run.micro_batch_size < max(run.seq_length // run.mesh.cp, 2),
         }
     if arch.activation == "swiglu":
         limits["swiglu"] = {}
@@ -68,7 +74,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
 def execution(config: Config, arch: Architecture, chip: Chip | None) -> Execution:
     """All that cells and costs take from a config."""
     run = Execution(
-        mesh=Mesh.of(config.parallel),
+        mesh=Mesh.of(config.parallel).for_heads(decoder_spec(arch).blocks[0].attention.kv_heads),
         precision=config.train.precision,
         micro_batch_size=config.micro_batch,
         seq_length=config.data.seq_length,

@@ -135,7 +135,7 @@ def rank_cost(config: Config, stage: int, compiled: CompiledRank) -> RankCost:
     check_graph(compiled, compiled.step)
     calls = unroll(compiled.step, config.accumulation)
     limit = pool_bytes(config, find_chip(config.chip))
-    counts = count(calls, config.parallel)
+    counts = count(calls, config.parallel, config.data.seq_length)
     return RankCost(compiled.world.rank, stage, counts, peak_memory(calls), limit, _seconds(config, counts))
 
 

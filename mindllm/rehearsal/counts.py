@@ -18,7 +18,7 @@ from mindllm.spec.params import ACCUMULATOR, FIRST_MOMENT, MASTER, SECOND_MOMENT
 from mindllm.virtual.grouped import BY_INNER_AXIS
 
 # Operators that write into their first operands, and how many.
-_IN_PLACE = {"Assign": 1, "AssignAdd": 1, "AdamW": 3}
+_IN_PLACE = {"Assign": 1, "AssignAdd": 1, "AdamW": 3, "InplaceCopy": 1, "InplaceZero": 1, "InplaceScatterAdd": 1}
 # By the first part of a parameter's name.
 _KINDS = {
     **dict.fromkeys((MASTER, FIRST_MOMENT, SECOND_MOMENT), "optimizer"),
@@ -163,7 +163,7 @@ class GraphCounts:
     sent_bytes: Counter[tuple[str, str]] = field(default_factory=Counter)  # by collective and group
 
 
-def count(calls: list[Call], parallel: ParallelConfig) -> GraphCounts:
+def count(calls: list[Call], parallel: ParallelConfig, seq_length: int) -> GraphCounts:
     counts = GraphCounts()
     for call in calls:
         node, operands = call.node, call.operand_types
@@ -175,8 +175,8 @@ def count(calls: list[Call], parallel: ParallelConfig) -> GraphCounts:
         elif node.operator.startswith("FlashAttentionScore"):
             q, k, v = (operand.shape for operand in operands[:3])
             # The backward pass computes the scores again.
-            widths = 3 * k[3] + 2 * v[3] if node.operator.endswith("Grad") else k[3] + v[3]
-            counts.attention_flops += 2 * math.prod(q[:3]) * k[1] * widths
+            widths = 3 * k[-1] + 2 * v[-1] if node.operator.endswith("Grad") else k[-1] + v[-1]
+            counts.attention_flops += 2 * math.prod(q[:-1]) * seq_length * widths
         elif node.operator in COMMUNICATION:
             if node.operator != "Receive":
                 counts.sent_bytes[node.operator, _group_name(node, parallel)] += _sent(node, operands[0], call.type)
@@ -198,7 +198,7 @@ def _group_name(node: Node, parallel: ParallelConfig) -> str:
     if node.operator == "Send":
         return "pp"
     places = [Mesh.of(parallel).coordinates(rank) for rank in node.attributes["group_rank_ids"]]
-    return " x ".join(axis for axis in ("dp", "mp", "pp") if len({place[axis] for place in places}) > 1)
+    return " x ".join(axis for axis in ("dp", "cp", "mp", "pp") if len({place[axis] for place in places}) > 1)
 
 
 def peak_memory(calls: list[Call]) -> Memory:

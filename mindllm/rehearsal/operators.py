@@ -21,6 +21,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "Reshape": np.reshape,
     "StopGradient": lambda x: x,
     "TensorToScalar": lambda x: x.item(),
+    "TensorToTuple": lambda x: tuple(x.tolist()),
     "TransposeExtView": lambda x, first, second, *_: x.swapaxes(first, second),
     "TupleGetItem": lambda items, index: items[index],
     "UpdateState": lambda *_: None,
@@ -30,7 +31,7 @@ ATTRIBUTES = {
     "Stack": ("axis",),
     "StridedSliceGrad": ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"),
 }
-_BSND = 3
+_BSND, _TND = 3, 4
 
 
 def _matmul(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
@@ -42,15 +43,15 @@ def _reduce_sum(x: Array, axes: Axes, keep: bool, skip_if_no_axes: bool) -> Arra
 
 
 def _flash_attention(q: Array, k: Array, v: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, *_, scale, before, after, _precise, _layout, sparse_mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode).forward(q, k, v)
+    _drop, _padding, mask, _prefix, *ends, _heads, _keep, scale, before, after, _precise, _layout, mode = rest
+    return fused.flash_attention(shift, mask, ends, scale, before, after, mode).forward(q, k, v)
 
 
 def _flash_attention_grad(q: Array, k: Array, v: Array, dy: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, largest, total, _softmax, mixed, *_, scale, before, after, _precise, _layout, mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, before, after, mode).backward(
-        q, k, v, dy, largest, total, mixed
-    )
+    _drop, _padding, mask, largest, total, _softmax, mixed, _prefix, *ends = rest[:-8]
+    _heads, _keep, scale, before, after, _precise, _layout, mode = rest[-8:]
+    kernel = fused.flash_attention(shift, mask, ends, scale, before, after, mode)
+    return kernel.backward(q, k, v, dy, largest, total, mixed)
 
 
 def _assign(target: Array, value: Array, *_: Any) -> Array:
@@ -70,6 +71,7 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
     "AssignAdd": lambda target, value, *_: _assign(target, target + value),
     "BatchMatMul": _matmul,
     "BroadcastTo": np.broadcast_to,
+    "ClipByValue": np.clip,
     "Concat": np.concatenate,
     "Cos": np.cos,
     "CumSum": kernels.cumulative_sum,
@@ -157,8 +159,8 @@ OPERATORS: dict[str, Callable[..., Any]] = VIEWS | {
 
 
 def _flash_attention_limits(first_generation: bool, q: Any, k: Any, v: Any, shift: Any, *rest: Any) -> limits.Needs:
-    drop, padding, mask, prefix, query_lengths, _, heads, keep, *_, layout, sparse_mode = rest
-    is_plain = layout == _BSND and keep == 1 and drop is padding is prefix is query_lengths is None
+    drop, padding, mask, prefix, _, _, heads, keep, *_, layout, sparse_mode = rest
+    is_plain = layout == (_TND if len(q.shape) == 3 else _BSND) and keep == 1 and drop is padding is prefix is None
     return limits.flash_attention(first_generation, q, k, v, shift, mask, heads, sparse_mode, is_plain)
 
 

@@ -5,6 +5,7 @@ Weights and batches reach them as they reach real ranks, and each blocks on its 
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,10 @@ class ReplayedRanks:
     def evaluate(self, batches: Sequence[Batch]) -> float:
         """The forward graph's loss, from one batch of a micro-batch a stage for each data-parallel rank."""
         parallel, runs = self._config.parallel, []
-        for rank, interpreter in zip(self.compiled, self.interpreters, strict=True):
+        for rank, io, interpreter in zip(self.compiled, self.ios, self.interpreters, strict=True):
             assert rank.evaluation
-            runs.append(
-                interpreter.run(rank.evaluation, CrossEntropyOnly().encode(batches[rank.world.dp_rank], parallel.pp))
-            )
+            run = replace(io.run, micro_batches=parallel.pp)
+            runs.append(interpreter.run(rank.evaluation, CrossEntropyOnly().encode(batches[rank.world.dp_rank], run)))
         shares = [Mesh.of(parallel).loss_share(rank.world.rank) for rank in self.compiled]
         return float(np.sum([share * loss for share, loss in zip(shares, run_together(runs), strict=True) if share]))
 

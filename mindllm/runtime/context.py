@@ -58,7 +58,12 @@ class BuildContext(Execution):
 
     @property
     def tokens(self) -> int:
-        return self.batch_size * self.seq_length
+        return self.size("tokens", self.global_micro_batch_size * self.seq_length)
+
+    @property
+    def cp_rows(self) -> tuple[int, int]:
+        """The tokens as "cp_batch seq": each row in a piece for each context-parallel rank."""
+        return self.size("cp_batch", self.global_micro_batch_size * self.mesh.cp), self.seq_length // self.mesh.cp
 
     @classmethod
     def of(cls, spec: DecoderSpec, run: Execution, **fields: Any) -> "BuildContext":

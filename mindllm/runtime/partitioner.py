@@ -27,10 +27,10 @@ def configure_partitioner(mesh: Mesh, rank: int, shard_accumulators: bool) -> No
         global_rank=rank,
         gradients_mean=False,  # the loss weights already sum to 1 over the global batch
         dataset_strategy="full_batch",  # in name only: a rank is fed just its own share; see `GlobalBatchView`
-        enable_alltoall=mesh.ep > 1,
+        enable_alltoall=mesh.ep * mesh.cp > 1,
         pipeline_stages=mesh.pp,
         pipeline_config={"pipeline_scheduler": "1f1b", "pipeline_interleave": False},
-        enable_parallel_optimizer=mesh.shard_optimizer and mesh.dp > 1,
+        enable_parallel_optimizer=mesh.shards_optimizer,
     )
     _shard_accumulators(shard_accumulators)
 
@@ -90,7 +90,7 @@ class PartitionerContext(BuildContext):
 
     def gradients(self, model: nn.Cell, shards: list[Shard]) -> nn.Cell:
         weights = ms.ParameterTuple(weight for weight in self.parameters.values() if weight.requires_grad)
-        is_sharded = self.mesh.shard_optimizer and self.mesh.dp > 1
+        is_sharded = self.mesh.shards_optimizer
         return PartitionedGradients(self.over_micro_batches(model), weights, shards, self.has_accumulators, is_sharded)
 
     @property
@@ -141,8 +141,7 @@ def _on_one_grid(operands: Operands, mesh: Mesh) -> tuple[Layout, ...]:
     grid = Layout(tuple(sizes.values()), tuple(f"stride_{stride}" for stride in sizes))
 
     def over(axis: str) -> tuple[str, ...] | str:
-        names = tuple(f"stride_{stride}" for stride in sizes if stride in spans.get(axis, ()))
-        return names if len(names) > 1 else (*names, "None")[0]
+        return _over(tuple(f"stride_{stride}" for stride in sizes if stride in spans.get(axis, ())))
 
     return tuple(grid(*map(over, axes)) for axes in operands)
 
@@ -187,9 +186,23 @@ def _shard(operator: Primitive, signature: str, mesh: Mesh) -> None:
 
 
 def _counts_suffice(operands: Operands, mesh: Mesh) -> bool:
-    """Given counts alone, the partitioner puts replicas on neighbouring ranks, which is wrong for mp without dp."""
-    used = {name for axes in operands for axis in axes for name in mesh.mesh_axes(axis)}
-    return 1 in (mesh.dp, mesh.mp) or used != {"mp"}
+    """Given counts alone, the partitioner deals the splits out in the mesh's order, and the replicas last."""
+    if mesh.cp_gather > 1 and any("cp_gather" in mesh.mesh_axes(axis) for axes in operands for axis in axes):
+        return False  # Flash attention takes more shards of queries than of keys only from a `Layout`.
+    order, splits = list(_grid(mesh)), [_grid_axes(axis, mesh) for axes in operands for axis in axes]
+    used = sorted({name for split in splits for name in split} | ({"dp"} if mesh.dp == 1 else set()), key=order.index)
+    return used == order[: len(used)] and all(list(split) == sorted(split, key=order.index) for split in splits)
+
+
+def _grid(mesh: Mesh) -> dict[str, int]:
+    """dp is always there: flash attention takes the first axis that splits its tokens for that of whole rows."""
+    return {"dp": mesh.dp} | {name: n for name in ("cp_gather", "cp_ulysses", "mp") if (n := getattr(mesh, name)) > 1}
+
+
+def _grid_axes(logical_axis: str, mesh: Mesh) -> tuple[str, ...]:
+    parts = {"cp": ("cp_gather", "cp_ulysses"), "edp": ("dp",), "ep": ("dp",)}
+    split = (name for name in mesh.mesh_axes(logical_axis) if name == "dp" or getattr(mesh, name) > 1)
+    return tuple(part for name in split for part in parts.get(name, (name,)) if part in _grid(mesh))
 
 
 def _counts(operands: Operands, mesh: Mesh) -> tuple[tuple[int, ...], ...]:
@@ -197,5 +210,11 @@ def _counts(operands: Operands, mesh: Mesh) -> tuple[tuple[int, ...], ...]:
 
 
 def _layouts(operands: Operands, mesh: Mesh) -> tuple[Layout, ...]:
-    layout = Layout((mesh.dp, mesh.mp), ("dp", "mp"))
-    return tuple(layout(*("mp" if "mp" in mesh.mesh_axes(axis) else "None" for axis in axes)) for axes in operands)
+    sizes = _grid(mesh)
+    layout = Layout(tuple(sizes.values()), tuple(sizes))
+    return tuple(layout(*(_over(_grid_axes(axis, mesh)) for axis in axes)) for axes in operands)
+
+
+def _over(names: tuple[str, ...]) -> tuple[str, ...] | str:
+    """As a `Layout` takes the axes that split one of a tensor's."""
+    return names if len(names) > 1 else (*names, "None")[0]

@@ -51,7 +51,8 @@ class World:
 
     def build_context(self, config: Config, arch: Architecture) -> "BuildContext":
         """What this rank's cells are built from, with the model's parameters."""
-        run = replace(execution(config, arch, self.chip), mesh=self.mesh(config))
+        run = execution(config, arch, self.chip)
+        run = run if self.holds_shards else replace(run, mesh=Mesh())
         place = {"rank": self._mesh_rank, "workers": self.size // run.mesh.size}
         return self.context_type().of(decoder_spec(arch, config.train.freeze), run, seed=config.seed, **place)
 

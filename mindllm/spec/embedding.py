@@ -6,9 +6,9 @@ from typing import Literal
 
 from mindllm.mesh import Mesh
 from mindllm.spec.cost import Cost, CostContext, OpCounts
+from mindllm.spec.execution import Execution
 from mindllm.spec.linear import NormSpec
 from mindllm.spec.params import Dim, ParamSpec
-from mindllm.spec.execution import Execution
 
 EMBEDDING = "embedding."  # its prefix, wherever it is used
 

@@ -6,6 +6,7 @@ from typing import Literal
 from mindllm.mesh import Mesh
 
 ALIBI_ROWS = 1024  # for longer causal sequences, flash attention takes only the last rows of the bias
+MAX_SAMPLES = 1024  # whose lengths flash attention takes at once. Each row's padding counts as one.
 FP16_MAX = 65504.0
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -15,6 +16,7 @@ class Kernels:
     """Which quicker forms a graph uses, and why any fused kernel that was wanted is not."""
 
     flash_attention: bool = False
+    varlen_attention: bool = False  # flash attention that takes the samples' lengths, and no mask of their size
     rms_norm: bool = False
     rope: bool = False
     swiglu: bool = False
@@ -52,7 +54,11 @@ class Execution:
     shard_accumulators: bool = False
 
     @property
+    def has_dense_mask(self) -> bool:
+        """Whether attention takes a mask of seq x seq."""
+        return not self.kernels.flash_attention or (self.isolates_samples and not self.kernels.varlen_attention)
+
+    @property
     def alibi_rows(self) -> int:
         """The queries that ALiBi's bias is made for."""
-        is_compressed = self.kernels.flash_attention and not self.isolates_samples
-        return min(self.seq_length, ALIBI_ROWS) if is_compressed else self.seq_length
+        return self.seq_length if self.has_dense_mask else min(self.seq_length, ALIBI_ROWS)

@@ -21,13 +21,11 @@ class PlacedParam(ParamSpec):
 
     trained: bool
     stages: tuple[int, ...]  # its own, then that of its tied replica
-    optimizer_shards: int  # as in FSDP, axis 0 of the weight and its optimizer state is sharded again, over dp
-
-
+    optimizer_shards: int  # as in FSDP, axis 0 of the weight and its optimizer state is sharded again, over dp x cp
 
 
 def padded_vocab(vocab: int, mesh: Mesh) -> int:
-    multiple = mesh.shards("vocab") * (mesh.dp if mesh.shard_optimizer else 1)
+    multiple = mesh.shards("vocab") * (mesh.dp_cp if mesh.shard_optimizer else 1)
     return math.ceil(vocab / multiple) * multiple
 
 
@@ -37,7 +35,7 @@ def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] =
     replicas, *others = (getattr(mesh, name) for name in mesh.stage_axes(param.axes))
     is_split = math.prod(others) == math.prod(map(mesh.shards, param.axes))
     divides = rows // mesh.shards(param.axes[0]) % replicas == 0
-    cuts = replicas if mesh.shard_optimizer and mesh.dp > 1 and trained and param.decays and is_split and divides else 1
+    cuts = replicas if mesh.shards_optimizer and trained and param.decays and is_split and divides else 1
     trained &= not param.is_buffer
     return PlacedParam(param.name, (rows, *param.shape[1:]), param.axes, param.stored_as, trained, stages, cuts)
 
@@ -53,9 +51,7 @@ def placed_params(spec: DecoderSpec, mesh: Mesh) -> dict[str, PlacedParam]:
     ]
     has_adapters = any(param.is_adapter for param, _ in staged)
     placed = {
-        param.name: place(
-            param, mesh, spec.is_in_adapter(param) == has_adapters and not spec.freezes(param), (stage,)
-        )
+        param.name: place(param, mesh, spec.is_in_adapter(param) == has_adapters and not spec.freezes(param), (stage,))
         for param, stage in staged
     }
     for name in (param.name for param in tied_params(spec) if last):

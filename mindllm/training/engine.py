@@ -16,7 +16,7 @@ from mindllm.config.schema import Config
 from mindllm.data.types import Batch
 from mindllm.inference.evaluation import Evaluator
 from mindllm.objectives import Inputs
-from mindllm.runtime._mindspore import communication_profile, open_queue
+from mindllm.runtime._mindspore import communication_profile, open_queue, run_ahead
 from mindllm.runtime.compilation import compile_cache, cpu_fusion
 from mindllm.runtime.parameters import assign, compile_graph, read
 from mindllm.runtime.setup import QUEUED_BATCHES
@@ -25,7 +25,6 @@ from mindllm.spec.architecture import Architecture
 from mindllm.spec.params import TensorSlice, TensorSource
 from mindllm.training.step import QueuedStep, Step
 from mindllm.training.step_io import CONTROLS, StepArgs, StepIO, StepResult, count_tokens
-from mindllm.runtime._mindspore import run_ahead
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,12 @@ from mindspore import ParameterTuple, Tensor, ops
 from mindllm.config.training import OptimizerConfig
 from mindllm.nn import Layer
 from mindllm.objectives import Inputs
-from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus, VectorNorm, empty_parameter
+from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus, Switch, VectorNorm, empty_parameter
 from mindllm.runtime.context import BuildContext
-from mindllm.spec.decoder import DecoderSpec
-from mindllm.training.optimizer import AdamW
-from mindllm.training.step_io import CONTROLS, Controls, StepIO
-from mindllm.runtime._mindspore import Switch
 from mindllm.runtime.gradients import Gradients
-from mindllm.training.optimizer import Rates
+from mindllm.spec.decoder import DecoderSpec
+from mindllm.training.optimizer import AdamW, Rates
+from mindllm.training.step_io import CONTROLS, Controls, StepIO
 
 
 class Saturation(Layer):

@@ -11,6 +11,7 @@ from mindllm.config.schema import Config
 from mindllm.data.types import Batch
 from mindllm.objectives import Inputs, LanguageModel, Metrics
 from mindllm.objectives.language_model import EXPERT_COUNTS
+from mindllm.planning.kernels import execution
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
@@ -74,6 +75,7 @@ class StepIO:
     def __init__(self, config: Config, arch: Architecture, world: World) -> None:
         self._config, self._arch, self._world = config, arch, world
         self.spec, self.objective = decoder_spec(arch, config.train.freeze), LanguageModel(arch)
+        self.run = execution(config, arch, world.chip)
         self.shards = world.shards(config, arch)
         self.trained = [shard for shard in self.shards if shard.param.trained]
         self.bias_update_rate = arch.bias_update_rate
@@ -122,14 +124,14 @@ class StepIO:
         count, length = batch.input_ids.shape
         sequences = range(self._world.dp_rank * count, (self._world.dp_rank + 1) * count)
         seeds = dropout_seeds(self._config.seed, step, sequences, length) if self._arch.has_dropout else None
-        return self.objective.encode(batch, self._config.accumulation, seeds)
+        return self.objective.encode(batch, self.run, seeds)
 
     def controls(self, args: StepArgs, tokens: int) -> np.ndarray:
         """`tokens` counts this rank's share of the batch."""
         # After this many updates both corrections are 1, which is how the fused kernel is made to leave them out.
         updates = args.updates if self._config.optimizer.bias_correction else 2**30
         first, second = (1 - beta ** (updates + 1) for beta in self._config.optimizer.betas)
-        counts_tokens = self._world.rank == self._world.dp_rank * self._config.parallel.mp  # one rank for each share
+        counts_tokens = self._world.rank == self._world.dp_rank * self.run.mesh.stride("dp")  # one rank for each share
         norm_limit = min(args.grad_norm_limit, float(np.finfo(np.float32).max))
         rates, digits = (args.lr, args.loss_scale, norm_limit, first, second), divmod(tokens * counts_tokens, _DIGIT)
         return np.array(Controls(*rates, updates, args.stop, *digits), np.float32)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mindllm.spec.execution import MAX_SAMPLES
 from mindllm.virtual import fused, grouped, kernels, limits, other_operators
 from mindllm.virtual.card import Card, CardError, Launch, tensors
 from mindllm.virtual.kernels import Array, axes_of
@@ -62,21 +63,22 @@ def _addmm(first_generation: bool, x: Array, a: Array, b: Array, beta: float, al
 
 
 def _flash_attention(q: Array, k: Array, v: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, _prefix, scale, _keep, before, after, *_, sparse_mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode).forward(q, k, v)
+    _drop, _padding, mask, _prefix, *ends, scale, _keep, before, after, _heads, _layout, _precise, mode = rest
+    return fused.flash_attention(shift, mask, ends, scale, before, after, mode).forward(q, k, v)
 
 
 def _flash_attention_grad(q: Array, k: Array, v: Array, dy: Array, shift: Array | None, *rest: Any) -> Any:
-    _drop, _padding, mask, largest, total, _softmax, mixed, _prefix, scale, _keep, before, after, *_, sparse_mode = rest
-    return fused.FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode).backward(
-        q, k, v, dy, largest, total, mixed
-    )
+    _drop, _padding, mask, largest, total, _softmax, mixed, _prefix, *ends = rest[:-8]
+    scale, _keep, before, after, *_, mode = rest[-8:]
+    kernel = fused.flash_attention(shift, mask, ends, scale, before, after, mode)
+    return kernel.backward(q, k, v, dy, largest, total, mixed)
 
 
 def _flash_limits(first_generation: bool, q: Array, k: Array, v: Array, shift: Any, *rest: Any) -> limits.Needs:
-    drop, padding, mask, prefix, _scale, keep, _before, _after, heads, layout, _precise, sparse_mode = rest
-    is_plain = layout == "BSND" and keep == 1 and drop is padding is None and not prefix
-    return limits.flash_attention(first_generation, q, k, v, shift, mask, heads, sparse_mode, is_plain)
+    drop, padding, mask, prefix, *ends, _scale, keep, _before, _after, heads, layout, _precise, sparse_mode = rest
+    is_plain = layout == ("TND" if ends else "BSND") and keep == 1 and drop is padding is None and not prefix
+    needs = limits.flash_attention(first_generation, q, k, v, shift, mask, heads, sparse_mode, is_plain)
+    return needs | {f"the ends of at most {MAX_SAMPLES} samples": all(len(own) <= MAX_SAMPLES for own in ends)}
 
 
 def _grouped_matmul_limits(first_generation: bool, xs: list[Array], weights: list[Array], *rest: Any) -> limits.Needs:
@@ -151,6 +153,10 @@ OPERATORS = {
     "Cat": Operator("in int out", np.concatenate, lambda _, parts, axis: limits.of_one_type(*parts)),
     "FlashAttentionScore": Operator(f"{'in ' * 8} {_FLASH_SETTINGS} {'out ' * 4}", _flash_attention, _flash_limits),
     "FlashAttentionScoreGrad": Operator(f"{'in ' * 13} {_FLASH_SETTINGS} {'out ' * 4}", _flash_attention_grad),
+    "FlashAttentionUnpaddingScoreGrad": Operator(f"{'in ' * 15} {_FLASH_SETTINGS} {'out ' * 4}", _flash_attention_grad),
+    "FlashAttentionVarLenScore": Operator(
+        f"{'in ' * 10} {_FLASH_SETTINGS} {'out ' * 4}", _flash_attention, _flash_limits
+    ),
     "Gather": Operator("in int in out", kernels.gather_elements, lambda _, x, axis, ids: limits.of_indices(ids)),
     "GeluBackward": Operator("in in out", kernels.gelu_grad, _floats),
     "GroupedMatmulV3": Operator(

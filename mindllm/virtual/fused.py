@@ -1,13 +1,15 @@
 """What Ascend's fused kernels compute, as CANN's manual defines it. The virtual card and the replay both call these."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mindllm.spec.execution import ALIBI_ROWS
 from mindllm.virtual.kernels import Array, rsqrt, silu, silu_grad, sum_of_rows
 
-GIVEN_MASK, CAUSAL, BAND = 0, 2, 4  # flash attention's sparse modes
+GIVEN_MASK, CAUSAL, RIGHT_DOWN, BAND = 0, 2, 3, 4  # flash attention's sparse modes
 _REPEATS = 8  # The kernel writes each of the softmax's statistics this many times.
 
 
@@ -47,10 +49,12 @@ class FlashAttentionKernel:
         length, heads = q.shape[1:3]
         scores = _by_head(q, heads) @ _by_head(k, heads).swapaxes(2, 3)
         scores = self.scale * (scores if self.shift is None else scores + _whole_shift(self.shift, length))
-        return np.where(self._discarded(length), -np.inf, scores)
+        return np.where(self._discarded(length, k.shape[1]), -np.inf, scores)
 
-    def _discarded(self, length: int) -> Array:
-        query, key = np.indices((length, length))
+    def _discarded(self, queries: int, keys: int) -> Array:
+        query, key = np.indices((queries, keys))
+        if self.sparse_mode in (RIGHT_DOWN, BAND):  # The diagonal ends at the last key.
+            query = query + keys - queries
         skipped = (key - query > self.next_tokens) | (query - key > self.pre_tokens)
         if self.sparse_mode == GIVEN_MASK:
             if not self.mask[..., skipped].all():
@@ -59,6 +63,48 @@ class FlashAttentionKernel:
         if not np.array_equal(self.mask, np.triu(np.ones_like(self.mask), 1)):
             raise ValueError("the compressed causal mask must be 1 above the diagonal and 0 elsewhere (1 = discard)")
         return skipped if self.sparse_mode == BAND else key > query
+
+
+@dataclass(frozen=True)
+class VarlenAttentionKernel:
+    """Over operands of [tokens, heads, head size] (TND): `kernel` on each sample by itself."""
+
+    kernel: FlashAttentionKernel
+    query_ends: Sequence[int]
+    key_ends: Sequence[int]
+
+    def forward(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, None, Array]:
+        results = [self.kernel.forward(q[own], k[keys], v[keys]) for own, keys in self._samples(q, k)]
+        largest, total = (np.concatenate([result[i][0].swapaxes(0, 1) for result in results]) for i in (0, 1))
+        return largest, total, None, np.concatenate([result[3][0] for result in results])
+
+    def backward(
+        self, q: Array, k: Array, v: Array, dy: Array, largest: Array, total: Array, mixed: Array
+    ) -> tuple[Array, Array, Array, None]:
+        dq, dk, dv = map(np.zeros_like, (q, k, v))
+        for own, keys in self._samples(q, k):
+            statistics = largest[own].swapaxes(1, 2), total[own].swapaxes(1, 2)
+            dq[own], dk[keys], dv[keys], _ = self.kernel.backward(
+                q[own], k[keys], v[keys], dy[own], *statistics, mixed[own]
+            )
+        return dq, dk, dv, None
+
+    def _samples(self, q: Array, k: Array) -> Iterator[tuple[tuple[None, slice], tuple[None, slice]]]:
+        """The indices that make a row of each sample's queries, and of its keys."""
+        ends = np.array([[0, *self.query_ends], [0, *self.key_ends]])
+        queries, keys = np.diff(ends)
+        if tuple(ends[:, -1]) != (len(q), len(k)) or queries.min() < 0 or (keys < queries).any():
+            raise ValueError(f"samples that end at {ends[:, 1:].tolist()}, for {len(q)} queries and {len(k)} keys")
+        for index in np.flatnonzero(queries):
+            yield (None, slice(*ends[0, index : index + 2])), (None, slice(*ends[1, index : index + 2]))
+
+
+def flash_attention(
+    shift: Array | None, mask: Array, ends: Sequence[Any], scale: float, before: int, after: int, sparse_mode: int
+) -> FlashAttentionKernel | VarlenAttentionKernel:
+    """`ends` are those of the queries and of the keys, if any are given."""
+    kernel = FlashAttentionKernel(shift, mask, scale, before, after, sparse_mode)
+    return VarlenAttentionKernel(kernel, *ends) if any(ends) else kernel
 
 
 def _by_head(x: Array, heads: int) -> Array:

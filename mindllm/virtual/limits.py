@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mindllm.spec.execution import ALIBI_ROWS
-from mindllm.virtual.fused import BAND, CAUSAL, GIVEN_MASK
+from mindllm.virtual.fused import BAND, CAUSAL, GIVEN_MASK, RIGHT_DOWN
 from mindllm.virtual.grouped import BY_INNER_AXIS, BY_ROWS
 
 Needs = dict[str, bool]
@@ -79,11 +79,12 @@ def flash_attention(
     sparse_mode: int,
     is_plain: bool,
 ) -> Needs:
-    """`is_plain` is whether the layout is BSND, with no dropout, padding mask, prefix or lengths."""
-    modelled = "only what mindllm models: BSND, sparse mode 0, 2 or 4, no dropout, prefix or lengths"
-    if not (is_plain and sparse_mode in (GIVEN_MASK, CAUSAL, BAND)):
+    """`is_plain` is whether the layout is BSND, or TND for three axes, with no dropout, padding mask or prefix."""
+    modelled = "only what mindllm models: BSND or TND, sparse mode 0, 2, 3 or 4, no dropout or prefix"
+    if not (is_plain and sparse_mode in (GIVEN_MASK, CAUSAL, RIGHT_DOWN, BAND)):
         return {modelled: False}
-    rows, length, _, size = q.shape
+    is_varlen = len(q.shape) == 3
+    rows, length, own_heads, size = (1, *q.shape)[-4:]
     masks = [(2048, 2048)] if sparse_mode != GIVEN_MASK else [(rows, 1, length, length), (length, length)]
     shift_rows = {length, ALIBI_ROWS} if sparse_mode == CAUSAL and length > ALIBI_ROWS else {length}
     shifts = [(batch, heads, queries, length) for batch in (1, rows) for queries in shift_rows]
@@ -91,10 +92,11 @@ def flash_attention(
         "a 910B": not first_generation,
         "fp16 or bf16 operands of one type": q.dtype.itemsize == 2 and q.dtype == k.dtype == v.dtype,
         "a head size that is a multiple of 16, up to 512": size % 16 == 0 and size <= 512,
-        "head_num equal to the query's heads, up to 256": heads == q.shape[2] <= 256,
-        "key and value heads that divide the query's": heads % k.shape[2] == 0 and k.shape[:3] == v.shape[:3],
-        "values that are no wider than keys": v.shape[3] <= k.shape[3] == size,
-        "at most 2,048 rows of 524,288 tokens": rows <= 2048 and length <= 512 * 1024,
+        "head_num equal to the query's heads, up to 256": heads == own_heads <= 256,
+        "key and value heads that divide the query's": heads % k.shape[-2] == 0 and k.shape[:-1] == v.shape[:-1],
+        "values that are no wider than keys": v.shape[-1] <= k.shape[-1] == size,
+        "at most 2,048 rows of 524,288 tokens, or twice that in TND": rows <= 2048 and length <= 2 ** (19 + is_varlen),
+        "no shift in TND, whose samples may be empty": shift is None or not is_varlen,
         f"a one-byte mask of shape {masks[0]}": mask is not None and mask.dtype.itemsize == 1 and mask.shape in masks,
         f"a shift of the query's type and shape {shifts[0]}": shift is None
         or (shift.shape in shifts and shift.dtype == q.dtype),

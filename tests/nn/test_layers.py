@@ -46,7 +46,7 @@ def test_micro_batches_are_summed_with_the_whole_objective(sharded):
     spec, alone = toy_model("model.layers=1 model.z_loss=0.5")
     ctx = PartitionerContext(**vars(replace(alone, micro_batches=2, shard_accumulators=sharded)))
     objective = LanguageModel(arch)
-    inputs = objective.encode(synthetic_batch(config, arch.vocab, step=0, dp_rank=0), 2)
+    inputs = objective.encode(synthetic_batch(config, arch.vocab, step=0, dp_rank=0), ctx)
     each = [float(objective.model(spec, alone)(*(Tensor(column[[i]]) for column in inputs))) for i in range(2)]
     together = ctx.over_micro_batches(objective.model(spec, ctx))(*map(Tensor, inputs))
     assert min(each) > 1 and float(together) == pytest.approx(sum(each))
