@@ -6,6 +6,8 @@ Operator strategies, checkpoint slices, divisibility checks and costs all read i
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from mindllm.config.cluster import ParallelConfig
 
@@ -35,6 +37,14 @@ _REPLICATED = [
 _RULES = {axis: over for over, axes in _SHARDED.items() for axis in axes} | dict.fromkeys(_REPLICATED, ())
 
 
+class Chunk(NamedTuple):
+    """Consecutive layers on one pipeline stage. A segment is one pass through all the stages."""
+
+    stage: int
+    segment: int
+    layers: range
+
+
 @dataclass(frozen=True)
 class Mesh:
     """mp is tensor parallelism. Ranks are numbered along pp, dp, cp, then mp, which most needs fast links."""
@@ -46,13 +56,14 @@ class Mesh:
     sequence: bool = False  # sequence parallelism, over mp
     shard_optimizer: bool = False
     stage_layers: tuple[int, ...] | None = None
+    interleave: int = 1
     cp: int = 1
     cp_ulysses: int = 1
 
     @classmethod
     def of(cls, parallel: ParallelConfig) -> "Mesh":
         degrees = (parallel.pp, parallel.dp, parallel.mp, parallel.ep)
-        return cls(*degrees, parallel.sequence, parallel.shard_optimizer, parallel.stage_layers, parallel.cp)
+        return cls(*degrees, parallel.sequence, parallel.shard_optimizer, parallel.stage_layers, parallel.interleave, parallel.cp)
 
     def for_heads(self, kv_heads: int) -> "Mesh":
         """With as much of cp by Ulysses as the heads allow."""
@@ -144,9 +155,18 @@ class Mesh:
         """What a rank's loss counts for in a sum over all ranks. Those of the last stage each have all of it."""
         return (self.coordinates(rank)["pp"] == self.pp - 1) / self.stage_size
 
+    def chunks(self, layers: int) -> list[Chunk]:
+        """In the order of the layers. The end stages get the fewest, as they also hold the embedding and the head."""
+        places = [(stage, segment) for segment in range(self.interleave) for stage in range(self.pp)]
+        even, extra = divmod(layers, len(places))
+        by_room = [*range(1, self.pp - 1), 0, self.pp - 1]
+        favoured = [(stage, segment) for segment in range(self.interleave) for stage in by_room][:extra]
+        counts = self.stage_layers or [even + (place in favoured) for place in places]
+        spans = pairwise(accumulate(counts, initial=0))
+        return [Chunk(*place, range(*span)) for place, span in zip(places, spans, strict=True)]
+
     def stages(self, layers: int) -> list[range]:
-        """The layers of each pipeline stage. The ends get the fewest, as they also hold the embedding and the head."""
-        even, extra = divmod(layers, self.pp)
-        favoured = [*range(1, self.pp - 1), 0][:extra]
-        counts = self.stage_layers or [even + (stage in favoured) for stage in range(self.pp)]
-        return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(self.pp)]
+        """As many layers as each stage has, numbered as if its chunks were consecutive."""
+        chunks = self.chunks(layers)
+        counts = [sum(len(chunk.layers) for chunk in chunks[stage :: self.pp]) for stage in range(self.pp)]
+        return [range(*span) for span in pairwise(accumulate(counts, initial=0))]

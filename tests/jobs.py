@@ -16,6 +16,7 @@ TOY = (
     "model.family=baichuan2 model.layers=2 model.hidden=64 model.heads=4 model.ffn=96 model.vocab=61 "
     "data.seq_length=16 train.steps=3 train.global_batch=8 train.micro_batch=2 optimizer.eps=1e-3"
 )
+INTERLEAVED = "model.layers=4 parallel.pp=2 parallel.interleave=2"
 
 EIGHT_EXPERTS = "model.experts=8 model.top_k=3"
 QWEN3_MOE = f"model.family=qwen3_moe model.kv_heads=2 {EIGHT_EXPERTS}"

@@ -29,3 +29,18 @@ def test_stages_share_the_layers(layers, mesh, counts):
     stages = mesh.stages(layers)
     assert [len(stage) for stage in stages] == counts
     assert [layer for stage in stages for layer in stage] == list(range(layers))
+
+
+@pytest.mark.parametrize(
+    ("layers", "mesh", "counts"),
+    [
+        (5, Mesh(pp=2, interleave=2), [2, 1, 1, 1]),
+        (10, Mesh(pp=3, interleave=2), [2, 2, 2, 1, 2, 1]),
+        (7, Mesh(pp=2, interleave=2, stage_layers=(1, 3, 2, 1)), [1, 3, 2, 1]),
+    ],
+)
+def test_interleaved_chunks_go_round_the_stages(layers, mesh, counts):
+    chunks = mesh.chunks(layers)
+    assert [len(chunk.layers) for chunk in chunks] == counts
+    assert [(chunk.segment, chunk.stage) for chunk in chunks] == [divmod(n, mesh.pp) for n in range(len(counts))]
+    assert [layer for chunk in chunks for layer in chunk.layers] == list(range(layers))

@@ -16,11 +16,15 @@ class ParallelConfig(Section):
     """Model-parallel degree: splits heads, feed-forward width and vocabulary."""
     pp: Degree = 1
     """Pipeline stages."""
+    interleave: Degree = 1
+    """Chunks of layers on each stage, as Megatron's virtual stages. The pipeline idles that many times less, but sends
+    that many times more and holds more activations."""
     ep: Degree = 1
     """Expert-parallel degree: splits the experts over this many of a stage's dp x cp x mp ranks, or for `gpt_moe` of
     its data-parallel ranks. It adds no cards."""
     stage_layers: tuple[Count, ...] | None = None
-    """Layers in each stage. Default: as even as possible, with the fewest in the last stage and then the first."""
+    """Layers in each of the pp x interleave chunks, in the order of the layers. Default: as even as possible, with the
+    fewest in the last stage and then the first."""
     shard_optimizer: bool = False
     """Split weights, masters and moments over the dp x cp ranks."""
     shard_accumulators: bool = False

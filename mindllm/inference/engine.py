@@ -36,7 +36,7 @@ class InferenceEngine:
 
     def logprobs(self, batch: Batch) -> np.ndarray:
         """Of each label, as [rows, seq], and 0 where there is none. Every rank passes and gets all the rows."""
-        self._evaluator.cell(TokenScores(self._ctx.mesh.pp, ()))
+        self._evaluator.cells(TokenScores(self._ctx.mesh.pp, ()))
         assign(self._ctx.parameters, self._unread)
         return -self._evaluator.token_scores(batch)[..., 0]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from mindllm.data import Batch, Dataset, eval_batches
 from mindllm.data.types import IGNORE
 from mindllm.inference.cloze import ChidTask, is_cloze
 from mindllm.nn import Layer
-from mindllm.objectives import CrossEntropyOnly, Objective, TokenScores
+from mindllm.objectives import CrossEntropyOnly, Objective, TokenScores, by_segment
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import compile_graph
 from mindllm.runtime.world import World
@@ -36,25 +37,39 @@ class Forward(Layer):
 
 
 class Evaluator:
-    """Compiles forward graphs as they are needed. Beside a training step, use it once that step has compiled."""
+    """Compiles forward graphs as they are needed. Beside a training step, use it once that step has compiled.
+
+    MindSpore interleaves only a graph that has a backward pass. So each segment is a plain pipeline in a graph of its
+    own, whose result the next one takes in place of the tokens.
+    """
 
     def __init__(self, spec: DecoderSpec, ctx: BuildContext, config: Config, world: World) -> None:
         self._spec, self._ctx, self._config, self._world = spec, ctx.for_inference(), config, world
         self._share = ctx.mesh.loss_share(ctx.rank)
-        self._cells: dict[Objective, Forward] = {}
+        self._cells: dict[tuple[int, Objective], Forward] = {}
         self._batch_rows = self._ctx.micro_batches * config.micro_batch * config.parallel.dp
 
-    def cell(self, objective: Objective = _HELD_OUT_LOSS) -> Forward:
-        if objective not in self._cells:
-            cell = Forward(self._spec, self._ctx, objective)
-            compile_graph(cell, *objective.blank_inputs(self._ctx))
-            self._cells[objective] = cell
-        return self._cells[objective]
+    def cells(self, objective: Objective = _HELD_OUT_LOSS) -> list[Forward]:
+        """One for each segment."""
+        return [self._cell(*each) for each in enumerate(by_segment(objective, self._ctx.mesh))]
+
+    def _cell(self, segment: int, objective: Objective) -> Forward:
+        if (segment, objective) not in self._cells:
+            ctx = replace(self._ctx, segment=segment)
+            cell, (ids, *others) = Forward(self._spec, ctx, objective), objective.blank_inputs(ctx)
+            first = Tensor(ids.repeat(self._spec.embedding.hidden.size, 1), ctx.dtype) if segment else ids
+            compile_graph(cell, first, *others)
+            self._cells[segment, objective] = cell
+        return self._cells[segment, objective]
 
     def run(self, batch: Batch, objective: Objective = _HELD_OUT_LOSS) -> Tensor:
         """On this rank's share of a batch, which holds one micro-batch for each stage."""
         heartbeat.beat()
-        return self.cell(objective)(*map(Tensor, objective.encode(batch, self._ctx)))
+        count, result = self._ctx.micro_batches, None
+        for cell, own in zip(self.cells(objective), by_segment(objective, self._ctx.mesh), strict=True):
+            ids, *others = map(Tensor, own.encode(batch, self._ctx))
+            result = cell(ids if result is None else result.reshape(count, -1), *others)
+        return result
 
     def __call__(self, rows: Dataset) -> float:
         """The mean cross-entropy of all trained tokens, on every rank."""
@@ -82,8 +97,8 @@ class Evaluator:
     def scoring(self, rows: Dataset, tokenizer: Tokenizer) -> Callable[[], dict[str, float]]:
         """Compiles what these rows need. The function gives their `loss` and, for ChID, `accuracy` and `blanks`."""
         if not is_cloze(rows):
-            self.cell()
+            self.cells()
             return lambda: {"loss": self(rows)}
         task = ChidTask(rows, self._config.data, tokenizer)
-        self.cell(TokenScores(self._ctx.micro_batches, task.options))
+        self.cells(TokenScores(self._ctx.micro_batches, task.options))
         return partial(task.score, partial(self.token_scores, options=task.options), self._batch_rows)

@@ -22,6 +22,7 @@ from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec
 from mindllm.spec.decoder import BlockSpec, DecoderSpec, LayerSpec, MTPSpec
 from mindllm.spec.dropless import DroplessMoESpec
+from mindllm.spec.embedding import EmbeddingSpec
 from mindllm.spec.latent_attention import LatentAttentionSpec
 from mindllm.spec.linear import NormSpec
 from mindllm.spec.mlp import MLPSpec, MoESpec
@@ -113,18 +114,30 @@ class Stage(Layer):
         return hidden_states, None if self.concat is None else self.concat(router_stats)
 
 
+class HandedStates(Layer):
+    """In the embedding's place, for a later segment's graph: its `input_ids` are the hidden states so far."""
+
+    def __init__(self, spec: EmbeddingSpec, ctx: BuildContext) -> None:
+        super().__init__()
+        self.view, self.hidden = ctx.global_batch_view(), spec.hidden.size
+
+    def construct(self, own_states: Tensor, position_ids: Tensor, dropout_seeds: Tensor) -> Tensor:
+        return ops.reshape(self.view(own_states), (-1, self.hidden))
+
+
 class Decoder(Layer):
     """From a rank's micro-batch, each column as [1, N], to the last block's output and the routers' statistics."""
 
     def __init__(self, spec: DecoderSpec, ctx: BuildContext) -> None:
         super().__init__()
-        self.embedding = Embedding(spec.embedding, ctx)
+        self.embedding = (HandedStates if ctx.segment else Embedding)(spec.embedding, ctx)
         ctx.assign_stage(self.embedding, 0)
         self.stages = nn.CellList(auto_prefix=False)
-        for index, layers in enumerate(ctx.mesh.stages(len(spec.blocks))):
-            follows_router = any(block.has_router for block in spec.blocks[: layers.start])
-            self.stages.append(Stage(spec.named_blocks[layers.start : layers.stop], ctx, follows_router))
-            ctx.assign_stage(self.stages[index], index)
+        for stage, segment, layers in ctx.mesh.chunks(len(spec.blocks)):
+            if ctx.segment in (None, segment):
+                follows_router = any(block.has_router for block in spec.blocks[: layers.start])
+                self.stages.append(Stage(spec.named_blocks[layers.start : layers.stop], ctx, follows_router))
+                ctx.assign_stage(self.stages[-1], stage)
 
     def construct(
         self,

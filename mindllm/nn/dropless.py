@@ -138,7 +138,7 @@ class DroplessMoE(Layer):
         self.experts = ctx.local_map(
             GroupedExperts(spec, ctx, is_trained) if ctx.kernels.grouped_matmul else AllExperts(spec),
             f"{routed}, dropless_experts hidden units, dropless_experts units hidden -> sp_tokens hidden",
-            spec.router.hidden.size,
+            (ctx.tokens, spec.router.hidden.size),
             ctx.dtype,
         )
         self.shared = MLP(spec.shared, ctx, f"{prefix}shared.") if spec.shared else None

@@ -165,7 +165,7 @@ class TokenLosses(Layer):
         self.concat = ctx.op(ops.Concat(1), "tokens scores, tokens scores")
         signature = "tokens hidden, vocab hidden, tokens scores -> tokens scores"
         cell = _Result(LinearCrossEntropy(head, ctx, len(options)))
-        self.cross_entropy = ctx.local_map(cell, signature, 1 + len(options), ms.float32)
+        self.cross_entropy = ctx.local_map(cell, signature, (ctx.tokens, 1 + len(options)), ms.float32)
 
     def construct(self, x: Tensor, labels: Tensor) -> Tensor:
         ids = ops.reshape(self.view(labels), (-1, 1))  # No chunk has the label of a token with no target.

@@ -113,3 +113,23 @@ class PlacedScores(Layer):
 
     def construct(self, scores: Tensor, place: Tensor) -> Tensor:
         return ops.reshape(self.place(ops.expand_dims(self.gather(scores), 0), ops.reshape(place, (-1, 1, 1))), (1, -1))
+
+
+class PlacedStates(Layer):
+    """See `HiddenStates`."""
+
+    def __init__(self, ctx: BuildContext, hidden: int) -> None:
+        super().__init__()
+        self.rows = _PlacedRows(ctx, hidden)
+
+    def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:
+        return self.rows(hidden_states, batch["place"])
+
+
+class _PlacedRows(Layer):
+    def __init__(self, ctx: BuildContext, hidden: int) -> None:
+        super().__init__()
+        self.own, self.place = ctx.own_share(hidden), ctx.op(ops.Mul(), "1 rank_tokens, micro_batches 1")
+
+    def construct(self, x: Tensor, place: Tensor) -> Tensor:
+        return ops.reshape(self.place(self.own(x), ops.reshape(ops.cast(place, x.dtype), (-1, 1))), (1, -1))

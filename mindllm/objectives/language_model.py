@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mindllm.data.types import Batch
+from mindllm.mesh import Mesh
 from mindllm.objectives.base import Metric, Metrics, Objective
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import DecoderSpec, decoder_spec
@@ -104,3 +105,23 @@ class TokenScores(Objective):
         """One data-parallel rank's part of the cell's result, as [rows, seq, 1 + options]."""
         by_rank = result.reshape(self.micro_batches, run.mesh.dp, -1)
         return by_rank[:, dp_rank].reshape(-1, run.seq_length, 1 + len(self.options))
+
+
+@dataclass(frozen=True)
+class HiddenStates(Objective):
+    """What a segment of an interleaved pipeline hands to the next: a rank's own, placed as `TokenScores` are."""
+
+    micro_batches: int
+
+    def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
+        from mindllm.objectives.cells import PlacedStates
+
+        return PlacedStates(ctx, spec.embedding.hidden.size)
+
+    def columns(self, batch: Batch) -> dict[str, np.ndarray]:
+        return {"place": np.eye(self.micro_batches, dtype=np.float32)}
+
+
+def by_segment(objective: Objective, mesh: Mesh) -> list[Objective]:
+    """What each segment's forward graph computes, for the last to give `objective`."""
+    return [*[HiddenStates(mesh.pp)] * (mesh.interleave - 1), objective]

@@ -104,20 +104,42 @@ def _trained(config: Config, arch: Architecture) -> Iterator[Issue]:
     if not any(param.trained for param in params):
         yield "train.freeze", "every tensor is frozen; leave some to train"
     elif not any(_stages(config, arch)):
-        staged = placed_params(decoder_spec(arch, patterns), Mesh.of(config.parallel)).values()
-        training = {param.stages[0] for param in staged if param.trained}
-        if idle := [stage for stage in range(config.parallel.pp) if stage not in training]:
-            key, remedy = ("train.freeze", "freeze less") if patterns else ("lora.targets", "adapt attention too")
-            yield key, f"nothing is left to train in stage {idle[0]}; {remedy}, or use fewer stages"
+        yield from _idle(config, arch)
+
+
+def _idle(config: Config, arch: Architecture) -> Iterator[Issue]:
+    """MindSpore needs something to train in each stage, and in each of the first stage's chunks."""
+    patterns = config.train.freeze
+    spec, mesh = decoder_spec(arch, patterns), Mesh.of(config.parallel)
+    key, remedy = ("train.freeze", "freeze less") if patterns else ("lora.targets", "adapt attention too")
+    staged = placed_params(spec, mesh)
+    training = {param.stages[0] for param in staged.values() if param.trained}
+    if idle := [stage for stage in range(mesh.pp) if stage not in training]:
+        yield key, f"nothing is left to train in stage {idle[0]}; {remedy}, or use fewer stages"
+    elif mesh.interleave > 1:
+        embedding, *blocks, _ = (
+            any(staged[param.name].trained for param in layer.params(prefix)) for prefix, layer in spec.named_layers
+        )
+        for _, segment, layers in mesh.chunks(arch.layers)[:: mesh.pp]:
+            if not (any(blocks[layer] for layer in layers) or (embedding and segment == 0)):
+                place = f"the chunk that starts at layer {layers.start}"
+                yield key, f"nothing is left to train in {place}; {remedy}, or lower parallel.interleave"
+                break
 
 
 def _stages(config: Config, arch: Architecture) -> Iterator[Issue]:
     parallel = config.parallel
+    chunks, counts = parallel.pp * parallel.interleave, parallel.stage_layers
     if parallel.pp > arch.layers:
         yield "parallel.pp", f"{parallel.pp} stages need as many layers; choose from 1 to {arch.layers}"
-    counts = parallel.stage_layers
-    if counts and (len(counts) != parallel.pp or sum(counts) != arch.layers):
-        yield "parallel.stage_layers", f"give {parallel.pp} counts, one a stage, that add up to {arch.layers} layers"
+    elif parallel.pp == 1 < parallel.interleave:
+        yield "parallel.interleave", "only a pipeline has stages to interleave; set it to 1, or raise parallel.pp"
+    elif chunks > arch.layers:
+        remedy = f"choose at most {arch.layers // parallel.pp}"
+        yield "parallel.interleave", f"{chunks} chunks need as many layers, and the model has {arch.layers}; {remedy}"
+    if counts and (len(counts) != chunks or sum(counts) != arch.layers):
+        each = "chunk" if parallel.interleave > 1 else "stage"
+        yield "parallel.stage_layers", f"give {chunks} counts, one a {each}, that add up to {arch.layers} layers"
     if parallel.shard_accumulators and not parallel.shard_optimizer:
         yield "parallel.shard_accumulators", "it needs parallel.shard_optimizer: true"
     elif parallel.shard_accumulators and parallel.fp32_reduce:
@@ -138,6 +160,10 @@ def _batch(config: Config) -> Iterator[Issue]:
     elif config.accumulation < pp:
         remedy = f"raise it to at least {dp * pp * config.micro_batch}, or lower train.micro_batch"
         yield "train.global_batch", f"{pp} stages need {pp} micro-batches, not {config.accumulation}; {remedy}"
+    elif config.parallel.interleave > 1 and config.accumulation % pp:  # MindSpore can then mix two sends up, silently
+        need = f"{pp} interleaved stages need a multiple of {pp} micro-batches, not {config.accumulation}"
+        remedy = f"make it a multiple of {dp * pp * config.micro_batch}, or set parallel.interleave to 1"
+        yield "train.global_batch", f"{need}; {remedy}"
 
 
 def is_partitionable(cards: int) -> bool:

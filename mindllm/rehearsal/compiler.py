@@ -26,7 +26,7 @@ _CARDS_A_NODE = 8  # MindSpore gives MC2 only a group within one node.
 class CompiledRank:
     world: World
     step: Graph
-    evaluation: Graph | None
+    evaluation: list[Graph]  # one for each segment
 
 
 def compile_ranks(
@@ -81,5 +81,5 @@ def _compile(config: Config, arch: Architecture, evaluation: bool, out: Path | N
         held, taken = engine.parameters[name].shape, step.types[value].shape
         if held != taken:
             raise RunError(f"rank {world.rank} would hold {name} as {held}, but its graph takes {taken}")
-    forward = from_mindir(compiled_graph(engine.evaluator.cell())) if evaluation else None
+    forward = [from_mindir(compiled_graph(cell)) for cell in engine.evaluator.cells()] if evaluation else []
     return CompiledRank(world, step, forward)

@@ -13,7 +13,7 @@ import numpy as np
 from mindllm.config.schema import Config
 from mindllm.data.types import Batch
 from mindllm.mesh import Mesh
-from mindllm.objectives import CrossEntropyOnly
+from mindllm.objectives import CrossEntropyOnly, by_segment
 from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
 from mindllm.rehearsal.graph import Graph
 from mindllm.rehearsal.interpreter import Interpreter, Replay, ReplayError, Request, place, unknown_operators
@@ -38,7 +38,7 @@ class ReplayedRanks:
         self._config = config
         self.compiled = compiled or compile_ranks(config, arch, range(config.parallel.cards), evaluation=True)
         for rank in self.compiled:
-            for graph in filter(None, (rank.step, rank.evaluation)):
+            for graph in (rank.step, *rank.evaluation):
                 check_graph(rank, graph)
             reads = sum(node.operator == "GetNext" for node in rank.step.nodes())
             if config.ascend.sink and config.train.mode == "graph" and reads != 1:
@@ -65,14 +65,19 @@ class ReplayedRanks:
         return [io.result(outputs) for io, outputs in zip(self.ios, run_together(runs), strict=True)]
 
     def evaluate(self, batches: Sequence[Batch]) -> float:
-        """The forward graph's loss, from one batch of a micro-batch a stage for each data-parallel rank."""
-        parallel, runs = self._config.parallel, []
-        for rank, io, interpreter in zip(self.compiled, self.ios, self.interpreters, strict=True):
-            assert rank.evaluation
-            run = replace(io.run, micro_batches=parallel.pp)
-            runs.append(interpreter.run(rank.evaluation, CrossEntropyOnly().encode(batches[rank.world.dp_rank], run)))
-        shares = [Mesh.of(parallel).loss_share(rank.world.rank) for rank in self.compiled]
-        return float(np.sum([share * loss for share, loss in zip(shares, run_together(runs), strict=True) if share]))
+        """The forward graphs' loss, from one batch of a micro-batch a stage for each data-parallel rank."""
+        mesh = Mesh.of(self._config.parallel)
+        run = replace(self.ios[0].run, micro_batches=mesh.pp)
+        results: list[Any] = [None] * len(self.compiled)
+        for segment, objective in enumerate(by_segment(CrossEntropyOnly(), mesh)):
+            runs = []
+            for rank, interpreter, result in zip(self.compiled, self.interpreters, results, strict=True):
+                ids, *others = objective.encode(batches[rank.world.dp_rank], run)
+                first = result.reshape(mesh.pp, -1) if segment else ids
+                runs.append(interpreter.run(rank.evaluation[segment], (first, *others)))
+            results = run_together(runs)
+        shares = [mesh.loss_share(rank.world.rank) for rank in self.compiled]
+        return float(np.sum([share * loss for share, loss in zip(shares, results, strict=True) if share]))
 
 
 def run_together(runs: Sequence[Replay]) -> list[Any]:

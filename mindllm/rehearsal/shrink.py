@@ -44,6 +44,8 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
     length = math.ceil(length / parallel.mp) * parallel.mp
     micro_batch = min(config.micro_batch, 2)
     micro_batches = min(config.accumulation, parallel.pp + 1)  # one more than fills the pipeline
+    if parallel.interleave > 1:  # they go round in groups of one a stage
+        micro_batches = parallel.pp * min(config.accumulation // config.parallel.pp, 2)
     shrunk = changed(
         config,
         parallel=parallel,
@@ -74,7 +76,8 @@ def _layers(arch: Architecture, count: int) -> dict[str, Any]:
 
 
 def describe(parallel: ParallelConfig) -> str:
-    return f"dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp}" + f" (ep {parallel.ep})" * (parallel.ep > 1)
+    others = ", ".join(f"{key} {value}" for key in ("ep", "interleave") if (value := getattr(parallel, key)) > 1)
+    return f"dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp}" + f" ({others})" * bool(others)
 
 
 def _layout(parallel: ParallelConfig, arch: Architecture, max_cards: int) -> ParallelConfig:
@@ -86,12 +89,14 @@ def _layout(parallel: ParallelConfig, arch: Architecture, max_cards: int) -> Par
         # Keep every kind of split if possible, then as much of mp and pp as possible.
         degrees = dict(zip(degrees, max(valid, key=lambda sizes: (-sizes.count(1), sizes)), strict=True))
     layers = arch.layers
-    counts = [len(stage) for stage in Mesh.of(parallel).stages(layers)]
+    chunks = Mesh.of(parallel).chunks(layers)
+    counts = [len(chunk.layers) for chunk in chunks]
+    remaining = [len(chunk.layers) for chunk in chunks if chunk.stage >= parallel.pp - degrees["pp"]]
     # Uneven stages stay uneven, and a single stage keeps a layer that feeds another.
-    kept = [1 + (count > min(counts)) for count in counts[-degrees["pp"] :]] if degrees["pp"] > 1 else [min(layers, 2)]
+    kept = [1 + (count > min(counts)) for count in remaining] if degrees["pp"] > 1 else [min(layers, 2)]
     if arch.experts and not arch.is_dropless and min(counts) > 1:  # every stage keeps both kinds of layer
-        kept = [2] * degrees["pp"]
+        kept = [2] * len(kept)
     if arch.dense_layers and counts[0] > 1:  # so that a router's statistics cross to the next stage
         kept[0] = 2
-    small = changed(parallel, **degrees, stage_layers=tuple(kept))
+    small = changed(parallel, **degrees, interleave=len(kept) // degrees["pp"], stage_layers=tuple(kept))
     return changed(small, ep=math.gcd(parallel.ep, ep_ranks(small, arch)))

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 from mindspore.ops import Primitive
 
 from mindllm.runtime._mindspore import empty_parameter
@@ -34,6 +34,10 @@ def _identity(x: Tensor) -> Tensor:
     return x
 
 
+def _as_row(x: Tensor) -> Tensor:
+    return ops.reshape(x, (1, -1))
+
+
 @dataclass(frozen=True, kw_only=True)
 class BuildContext(Execution):
     rank: int = 0  # in the mesh
@@ -41,6 +45,7 @@ class BuildContext(Execution):
     seed: int = 0
     mode: Literal["train", "score", "decode"] = "train"
     cache_length: int = 0  # in decoding, the positions of a sequence whose keys and values are kept
+    segment: int | None = None  # the only one of the pipeline's segments that a forward graph holds
     recomputes: bool = False
     parameters: Mapping[str, Parameter] = field(default_factory=dict, repr=False)
 
@@ -127,13 +132,17 @@ class BuildContext(Execution):
         """A change of layout, like DTensor's `redistribute`: "sp_tokens hidden -> tokens hidden" is an all-gather."""
         return _identity
 
-    def local_map(self, cell: nn.Cell, signature: str, width: int, dtype: ms.Type) -> Operator:
-        """A cell that sees one rank's shards, and makes its own collectives. It gives `width` numbers a token."""
+    def local_map(self, cell: nn.Cell, signature: str, shape: tuple[int, ...], dtype: ms.Type) -> Operator:
+        """A cell that sees one rank's shards, and makes its own collectives. `shape` is its whole result's."""
         return cell
 
     def global_batch_view(self) -> Operator:
         """What makes a rank's own input, as [1, N], its shard of the batch."""
         return _identity
+
+    def own_share(self, hidden: int) -> Operator:
+        """The other way: from the hidden states to this rank's own, as [1, N]."""
+        return _as_row
 
     def reuse(self, axes: str) -> Operator:
         """Wraps a tied embedding for each matmul after its first, so that none of its gradients is lost."""

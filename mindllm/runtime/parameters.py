@@ -26,7 +26,7 @@ def read(parameter: ms.Parameter) -> np.ndarray:
     return np.array(parameter.asnumpy(), np.float32)
 
 
-def compile_graph(cell: nn.Cell, *inputs: np.ndarray) -> None:
+def compile_graph(cell: nn.Cell, *inputs: np.ndarray | ms.Tensor) -> None:
     """Compiles without running. That also cuts each parameter to this rank's shape."""
     if ms.get_context("mode") == ms.GRAPH_MODE:
         cell.compile(*map(ms.Tensor, inputs))

@@ -29,15 +29,20 @@ def configure_partitioner(mesh: Mesh, rank: int, shard_accumulators: bool) -> No
         dataset_strategy="full_batch",  # in name only: a rank is fed just its own share; see `GlobalBatchView`
         enable_alltoall=mesh.ep * mesh.cp > 1,
         pipeline_stages=mesh.pp,
-        pipeline_config={"pipeline_scheduler": "1f1b", "pipeline_interleave": False},
+        pipeline_result_broadcast=mesh.interleave > 1,  # takes a forward graph's result back to the first stage
         enable_parallel_optimizer=mesh.shards_optimizer,
     )
+    _interleave(mesh.interleave > 1)
     _shard_accumulators(shard_accumulators)
 
 
 def is_split_by_others() -> bool:
     """Whether the program around us has asked MindSpore to split its graphs."""
     return ms.get_auto_parallel_context("parallel_mode") not in ("stand_alone", "data_parallel")
+
+
+def _interleave(enabled: bool) -> None:
+    ms.set_auto_parallel_context(pipeline_config={"pipeline_scheduler": "1f1b", "pipeline_interleave": enabled})
 
 
 def _shard_accumulators(enabled: bool) -> None:
@@ -57,15 +62,20 @@ class PartitionerContext(BuildContext):
             operator.add_prim_attr("recompute_comm_op", True)
         return super().op(operator, signature)
 
-    def local_map(self, cell: nn.Cell, signature: str, width: int, dtype: ms.Type) -> Operator:
+    def local_map(self, cell: nn.Cell, signature: str, shape: tuple[int, ...], dtype: ms.Type) -> Operator:
         *inputs, output = _on_one_grid(_operands(signature.replace("->", ",")), self.mesh)
-        operator = morph(cell.construct, (self.tokens, width), dtype).add_prim_attr("self_define_shard", True)
+        operator = morph(cell.construct, shape, dtype).add_prim_attr("self_define_shard", True)
         operator.shard(tuple(inputs), (output,))
         return _LocalMap(cell, operator)
 
     def global_batch_view(self) -> Operator:
         ranks = self.mesh.shards("batch")
         return GlobalBatchView(self, ranks) if ranks > 1 else super().global_batch_view()
+
+    def own_share(self, hidden: int) -> Operator:
+        """The partitioner takes the result for replicated, as it does a rank's own inputs, and so gathers no more."""
+        shape = (1, self.micro_batch_size * self.seq_length * hidden)
+        return self.local_map(_AsRow(), "batch_tokens hidden -> 1 rank_tokens", shape, self.dtype)
 
     def reuse(self, axes: str) -> Operator:
         """In accumulating, MindSpore merges two products' gradients for one weight, and loses any other term."""
@@ -82,6 +92,7 @@ class PartitionerContext(BuildContext):
     def over_micro_batches(self, model: nn.Cell) -> nn.Cell:
         if self.mode != "train":  # or the partitioner would look again for the training step's accumulation
             ms.set_auto_parallel_context(grad_accumulation_step=1)
+            _interleave(False)
             _shard_accumulators(False)
         if self.micro_batches == 1:
             return AccumulatingOnce(_CompiledOnce(model)) if self.has_accumulators else model
@@ -119,6 +130,11 @@ class GlobalBatchView(nn.Cell):
 @ops.constexpr
 def _zeros(rows: int, dtype: ms.Type) -> Tensor:
     return Tensor(np.zeros((rows, 1)), dtype)
+
+
+class _AsRow(nn.Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.reshape(x, (1, -1))
 
 
 class _LocalMap(nn.Cell):

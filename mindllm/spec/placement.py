@@ -43,7 +43,7 @@ def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] =
 def placed_params(spec: DecoderSpec, mesh: Mesh) -> dict[str, PlacedParam]:
     """In the order of the forward pass. With adapters, only they and their `modules_to_save` are trained."""
     last = mesh.pp - 1
-    stages = [0, *(stage for stage, layers in enumerate(mesh.stages(len(spec.blocks))) for _ in layers), last]
+    stages = [0, *(chunk.stage for chunk in mesh.chunks(len(spec.blocks)) for _ in chunk.layers), last]
     staged = [
         (param, stage)
         for (prefix, layer), stage in zip(spec.named_layers, stages, strict=True)

@@ -4,7 +4,7 @@ from mindllm.config.cluster import FusedConfig
 from mindllm.planning import check_layout
 from mindllm.planning.chips import chip_of_soc, find_chip
 from mindllm.planning.kernels import execution
-from tests.jobs import DEEPSEEK, QWEN3_MOE, toy
+from tests.jobs import DEEPSEEK, INTERLEAVED, QWEN3_MOE, toy
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,10 @@ from tests.jobs import DEEPSEEK, QWEN3_MOE, toy
         ("parallel.pp=4", "parallel.pp", "choose from 1 to 2"),
         ("parallel.pp=2 parallel.stage_layers=[2,1]", "parallel.stage_layers", "add up to 2 layers"),
         ("parallel.pp=2 train.micro_batch=8", "train.global_batch", "at least 16"),
+        ("parallel.interleave=2", "parallel.interleave", "set it to 1, or raise parallel.pp"),
+        (f"{INTERLEAVED} parallel.interleave=3", "parallel.interleave", "choose at most 2"),
+        (f"{INTERLEAVED} parallel.stage_layers=[2,2]", "parallel.stage_layers", "give 4 counts, one a chunk"),
+        (f"{INTERLEAVED} train.global_batch=10", "train.global_batch", "not 5; make it a multiple of 4"),
         ("parallel.dp=3", "train.global_batch", "1, 2, 4 or 8"),
         ("train.micro_batch=3", "train.micro_batch", "choose 1, 2, 4 or 8"),
         ("parallel.dp=3 parallel.mp=2 train.global_batch=6", "parallel", "1, 2, 4 or a multiple of 8"),
@@ -36,6 +40,8 @@ from tests.jobs import DEEPSEEK, QWEN3_MOE, toy
         ("chip=H100", "chip", "910B2"),
         ("model.family=cpm data.seq_length=2048", "data.seq_length", "1024 learned positions"),
         ("parallel.pp=2 train.freeze=[embedding.*,layers.0.*]", "train.freeze", "stage 0"),
+        (f"{INTERLEAVED} train.freeze=[embedding.*,layers.0.*]", "train.freeze", "starts at layer 0"),
+        (f"{INTERLEAVED} train.freeze=[layers.2.*]", "train.freeze", "starts at layer 2"),
     ],
 )
 def test_an_impossible_job_is_refused_with_its_remedy(settings, key, remedy):

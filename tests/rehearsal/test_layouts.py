@@ -7,7 +7,7 @@ import pytest
 from mindllm.errors import UserError
 from mindllm.planning import check_layout
 from mindllm.rehearsal.proof import compile_and_replay
-from tests.jobs import DEEPSEEK, GLM4_MOE, QWEN3_MOE, toy
+from tests.jobs import DEEPSEEK, GLM4_MOE, INTERLEAVED, QWEN3_MOE, toy
 from tests.rehearsal import matrix
 
 JOBS = list(matrix.covering_jobs())
@@ -41,6 +41,15 @@ EXTRAS = {
     "mtp-untied": f"model.mtp_depth=2 {EIGHT_CARDS} train.precision=bf16",
     "mtp-plain-head": "model.family=llama model.mtp_depth=2 parallel.pp=2 train.global_batch=4",
     "frozen-beside-sharded": "train.freeze=[embedding.*,layers.*.mlp.*] parallel.dp=2 parallel.shard_optimizer=true",
+}
+INTERLEAVINGS = {
+    "tied": "model.family=gpt2",
+    "sharded": "model.family=llama model.layers=5 parallel.dp=2 parallel.shard_optimizer=true parallel.recompute=full "
+    "train.precision=bf16 train.global_batch=16",
+    "dropless": f"{QWEN3_MOE} model.mtp_depth=1 parallel.mp=2 parallel.ep=2 {SEQUENCE}",
+    "experts": f"{EXPERTS} model.mtp_depth=1",
+    "four-stages": "model.family=llama model.layers=8 parallel.pp=4 train.global_batch=16 "
+    "train.freeze=[layers.1.*,layers.6.*]",
 }
 
 
@@ -93,6 +102,12 @@ def test_experts_split_over_two_ranks_with_a_further_head():
 @pytest.mark.parametrize("settings", EXTRAS.values(), ids=EXTRAS)
 def test_experts_adapters_and_further_heads(settings):
     assert_matches(settings)
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("settings", INTERLEAVINGS.values(), ids=INTERLEAVINGS)
+def test_interleaved_pipelines(settings):
+    assert_matches(INTERLEAVED, settings)
 
 
 @pytest.mark.prove

@@ -41,6 +41,13 @@ def test_uneven_stages_a_padded_vocabulary_and_a_fallback_survive():
     assert not kernels(small, small_arch)["flash_attention"]
 
 
+@pytest.mark.parametrize(("layout", "stages"), [("parallel.pp=4", 4), ("parallel.pp=3 parallel.dp=4 parallel.mp=4", 2)])
+def test_interleaving_survives_with_whole_rounds_of_micro_batches(layout, stages):
+    config, arch, _ = shrink(*toy("model.layers=26 parallel.interleave=2 train.global_batch=72", layout))
+    assert not check_layout(config, arch)
+    assert (config.parallel.pp, config.parallel.interleave, config.accumulation) == (stages, 2, 2 * stages)
+
+
 def test_dropless_experts_keep_several_to_a_rank_and_a_router_on_each_stage():
     job = Job.load(RECIPES["deepseek_v3/finetune_671b_64gb"])
     config, arch, _ = shrink(job.config, job.architecture())

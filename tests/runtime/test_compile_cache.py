@@ -43,7 +43,7 @@ def compile_rank(config, arch, world):
         caching.compile_cache(config, arch, world),
     ):
         engine.compile_step()
-    graphs = (from_mindir(compiled_graph(cell)) for cell in (engine.cell, engine.evaluator.cell()))
+    graphs = (from_mindir(compiled_graph(cell)) for cell in (engine.cell, *engine.evaluator.cells()))
     operators = [Counter((node.operator, graph.types[node.name]) for node in graph.nodes()) for graph in graphs]
     return operators, {name: parameter.shape for name, parameter in engine.parameters.items()}
 

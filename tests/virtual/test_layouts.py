@@ -4,7 +4,7 @@ import pytest
 
 from mindllm.rehearsal import proof
 from mindllm.rehearsal.launches import Launches, launch_and_compare
-from tests.jobs import GLM4_MOE, toy
+from tests.jobs import GLM4_MOE, INTERLEAVED, toy
 
 SEQUENCE = "parallel.mp=2 parallel.sequence=true"
 EXPERTS = "model.family=gpt_moe parallel.dp=2 parallel.ep=2"
@@ -18,6 +18,8 @@ CASES = {
     "model.z_loss=0.01",
     "bloom-sequence": f"model.family=bloom {SEQUENCE} parallel.recompute=selective",
     "gpt2-pp": "model.family=gpt2 parallel.pp=2 model.dropout=0.1 parallel.recompute=full ascend.sink=false",
+    "gpt2-interleaved": f"model.family=gpt2 {INTERLEAVED} parallel.dp=2 parallel.shard_optimizer=true "
+    "train.global_batch=16 train.precision=bf16",
     "gpt_moe-ep": f"{EXPERTS} model.top_k=2",
     "gpt_moe-ep-910a": f"{EXPERTS} chip=910A train.precision=fp16",
     "gpt_moe-ep-bf16": f"{EXPERTS} train.precision=bf16",
