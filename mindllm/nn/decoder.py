@@ -133,11 +133,12 @@ class Decoder(Layer):
         self.embedding = (HandedStates if ctx.segment else Embedding)(spec.embedding, ctx)
         ctx.assign_stage(self.embedding, 0)
         self.stages = nn.CellList(auto_prefix=False)
-        for stage, segment, layers in ctx.mesh.chunks(len(spec.blocks)):
-            if ctx.segment in (None, segment):
+        chunks = [chunk for chunk in ctx.mesh.chunks(len(spec.blocks)) if ctx.segment in (None, chunk.segment)]
+        for chunk in chunks:
+            for layers in ctx.staged_together(chunk.layers):
                 follows_router = any(block.has_router for block in spec.blocks[: layers.start])
                 self.stages.append(Stage(spec.named_blocks[layers.start : layers.stop], ctx, follows_router))
-                ctx.assign_stage(self.stages[-1], stage)
+                ctx.assign_stage(self.stages[-1], chunk.stage)
 
     def construct(
         self,

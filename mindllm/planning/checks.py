@@ -16,7 +16,6 @@ Issue = tuple[str, str]  # the key to change, and what is wrong
 _LABELS = {"heads": "heads", "kv_heads": "key and value heads", "mlp": "feed-forward units"}
 _LARGEST_QUEUED_BATCH = 256 * 2**20
 _BYTES_A_TOKEN = 28  # seven columns of 32 bits
-_SHARDED_PIPELINE_LAYERS = 4  # the time grows exponentially; see `PartitionerContext`
 
 
 def check_layout(config: Config, arch: Architecture) -> list[Issue]:
@@ -144,9 +143,6 @@ def _stages(config: Config, arch: Architecture) -> Iterator[Issue]:
         yield "parallel.shard_accumulators", "it needs parallel.shard_optimizer: true"
     elif parallel.shard_accumulators and parallel.fp32_reduce:
         yield "parallel.fp32_reduce", "shard_accumulators sums gradients in the compute type; drop one of the two"
-    elif parallel.shard_accumulators and parallel.pp > 1 and arch.layers > _SHARDED_PIPELINE_LAYERS:
-        cause = f"under a pipeline, MindSpore never finishes compiling it for over {_SHARDED_PIPELINE_LAYERS} layers"
-        yield "parallel.shard_accumulators", f"{cause}; set it to false, or set parallel.pp to 1"
 
 
 def _batch(config: Config) -> Iterator[Issue]:

@@ -151,6 +151,10 @@ class BuildContext(Execution):
     def assign_stage(self, cell: nn.Cell, stage: int) -> None:
         """Under a pipeline, every operator must lie in a cell that has a stage."""
 
+    def staged_together(self, layers: range) -> list[range]:
+        """A chunk's layers, by the cell that holds them."""
+        return [layers]
+
     def shareable(self, cell: nn.Cell) -> nn.Cell:
         """Marks a small cell of the last stage that may be compiled once for all micro-batches."""
         return cell

@@ -86,6 +86,14 @@ class PartitionerContext(BuildContext):
             for member in cell if isinstance(cell, nn.CellList) else [cell]:
                 member.pipeline_stage = stage
 
+    def staged_together(self, layers: range) -> list[range]:
+        """A pipeline must share the whole decoder, but the walk that `_shares_a_small_cell` avoids also ends with a
+        cell that has a stage. So each layer gets one.
+        """
+        if self.shard_accumulators and self.mesh.pp > 1:
+            return [range(layer, layer + 1) for layer in layers]
+        return super().staged_together(layers)
+
     def shareable(self, cell: nn.Cell) -> nn.Cell:
         return _CompiledOnce(cell) if self._shares_a_small_cell else cell
 

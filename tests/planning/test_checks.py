@@ -24,11 +24,6 @@ from tests.jobs import DEEPSEEK, INTERLEAVED, QWEN3_MOE, toy
         ("train.micro_batch=3", "train.micro_batch", "choose 1, 2, 4 or 8"),
         ("parallel.dp=3 parallel.mp=2 train.global_batch=6", "parallel", "1, 2, 4 or a multiple of 8"),
         ("parallel.shard_accumulators=true", "parallel.shard_accumulators", "shard_optimizer"),
-        (
-            "parallel.pp=2 parallel.shard_optimizer=true parallel.shard_accumulators=true model.layers=5",
-            "parallel.shard_accumulators",
-            "set parallel.pp to 1",
-        ),
         ("chip=910A train.precision=bf16", "train.precision", "choose fp16"),
         ("parallel.dp=2 parallel.ep=2", "parallel.ep", "baichuan2 has no experts"),
         ("model.family=gpt_moe model.experts=6 parallel.dp=4 parallel.ep=4", "parallel.ep", "choose 1 or 2"),

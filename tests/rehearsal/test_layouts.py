@@ -48,6 +48,8 @@ INTERLEAVINGS = {
     "train.precision=bf16 train.global_batch=16",
     "dropless": f"{QWEN3_MOE} model.mtp_depth=1 parallel.mp=2 parallel.ep=2 {SEQUENCE}",
     "experts": f"{EXPERTS} model.mtp_depth=1",
+    "accumulators": f"{QWEN3_MOE} model.layers=6 parallel.dp=2 parallel.shard_optimizer=true "
+    "parallel.shard_accumulators=true train.precision=bf16",
     "four-stages": "model.family=llama model.layers=8 parallel.pp=4 train.global_batch=16 "
     "train.freeze=[layers.1.*,layers.6.*]",
 }
