@@ -71,7 +71,7 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
 def _layout(config: Config) -> list[str]:
     parallel, device = config.parallel, "CPU" if config.device == "cpu" else config.chip
     return [
-        f"Layout: dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} = {parallel.cards} x {device}",
+        f"Layout: {parallel.degrees} = {parallel.cards} x {device}",
         f"Step:   {config.train.global_batch} x {config.data.seq_length} tokens = dp {parallel.dp} "
         f"x accumulation {config.accumulation} x micro-batch {config.micro_batch}",
     ]

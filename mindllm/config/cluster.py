@@ -43,6 +43,15 @@ class ParallelConfig(Section):
     def cards(self) -> int:
         return self.dp * self.cp * self.mp * self.pp
 
+    @property
+    def degrees(self) -> str:
+        """The factors of `cards`, in words."""
+        return f"dp {self.dp} x {f'cp {self.cp} x ' * (self.cp > 1)}mp {self.mp} x pp {self.pp}"
+
+    def unset(self, *keys: str) -> str:
+        """The overrides that set these degrees to 1, if they are not."""
+        return "".join(f" parallel.{key}=1" for key in keys if getattr(self, key) > 1)
+
 
 class FusedConfig(Section):
     flash_attention: bool = True

@@ -38,7 +38,8 @@ class Logits(CausalLM):
 def loaded_logits(arch: Architecture, run: Execution, source: TensorSource) -> Logits:
     """On one device. No expert drops a token."""
     spec = decoder_spec(replace(arch, capacity_factor=max(arch.experts, 1)))
-    ctx = BuildContext.of(spec, run).for_inference()
+    kernels = replace(run.kernels, tiled_operands=False)  # a file would hold each tiled constant at its full size
+    ctx = BuildContext.of(spec, replace(run, kernels=kernels)).for_inference()
     forward = Logits(spec, ctx)
     assign(ctx.parameters, ctx.weights(spec, source))
     return forward

@@ -27,8 +27,8 @@ _NOTHING_SAID = Conversation([])
 def check_generation_layout(layout: ParallelConfig) -> None:
     if layout.cards != layout.mp:
         raise UserError(
-            f"parallel: generation splits a model by mp alone. Add parallel.dp=1 parallel.cp=1 parallel.pp=1 "
-            f"parallel.mp={layout.cards}, or start it without msrun."
+            f"parallel: generation splits a model by mp alone. Add parallel.dp=1 parallel.pp=1"
+            f"{layout.unset('cp', 'interleave')} parallel.mp={layout.cards}, or start it without msrun."
         )
 
 

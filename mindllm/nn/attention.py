@@ -21,6 +21,20 @@ CosSin = tuple[Tensor, Tensor] | None
 _GIVEN_MASK, _CAUSAL, _RIGHT_DOWN, _BAND = 0, 2, 3, 4  # flash attention's sparse modes
 
 
+class SoftmaxWithBprop(Layer):
+    """For a CPU, where MindSpore's own gradient broadcasts: see `runtime/broadcasting.py`."""
+
+    def __init__(self, ctx: BuildContext) -> None:
+        super().__init__()
+        self.softmax, self.sum, self.sub = ops.Softmax(), ops.ReduceSum(keep_dims=True), ctx.op(ops.Sub())
+
+    def construct(self, scores: Tensor) -> Tensor:
+        return self.softmax(scores)
+
+    def bprop(self, scores: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
+        return (out * self.sub(dout, self.sum(dout * out, -1)),)
+
+
 class DotProductAttention(Layer):
     """softmax(q kᵀ / √d + bias) v on [batch, seq, heads, head_dim], with the softmax in fp32."""
 
@@ -38,7 +52,8 @@ class DotProductAttention(Layer):
         self.score = ctx.op(ops.BatchMatMul(transpose_b=True), f"batch cp_kv_heads queries head_dim, {keys}")
         self.add_mask = ctx.op(ops.Add(), f"{scores}, batch 1 queries keys")
         self.add_alibi = ctx.op(ops.Add(), f"{scores}, 1 cp_heads queries keys")
-        self.softmax = ctx.op(ops.Softmax(), scores)
+        has_bprop = ctx.kernels.tiled_operands and ctx.mode == "train" and not ctx.recomputes
+        self.softmax = SoftmaxWithBprop(ctx) if has_bprop else ctx.op(ops.Softmax(), scores)
         self.is_flat, self.is_cached = ctx.kernels.flat_softmax, ctx.mode == "decode"
         self.dropout = Dropout(
             ctx, prefix.removesuffix("."), spec.dropout, scores, {"cp_heads": spec.heads, "keys": seq}

@@ -24,11 +24,10 @@ from mindllm.spec.decoder import BlockSpec, DecoderSpec, LayerSpec, MTPSpec
 from mindllm.spec.dropless import DroplessMoESpec
 from mindllm.spec.embedding import EmbeddingSpec
 from mindllm.spec.latent_attention import LatentAttentionSpec
-from mindllm.spec.linear import NormSpec
 from mindllm.spec.mlp import MLPSpec, MoESpec
+from mindllm.spec.params import ParamSpec
 
 _CELLS: dict[type, Callable[..., Layer]] = {
-    NormSpec: build_norm,
     AttentionSpec: Attention,
     LatentAttentionSpec: build_latent_attention,
     MLPSpec: MLP,
@@ -42,24 +41,31 @@ def build(spec: LayerSpec, ctx: BuildContext, prefix: str) -> Layer:
 
 
 class Block(Layer):
-    def __init__(self, spec: BlockSpec, ctx: BuildContext, prefix: str) -> None:
+    def __init__(self, spec: BlockSpec, ctx: BuildContext, prefix: str, has_gains: bool) -> None:
         super().__init__()
         self.add_mlp = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")  # the block's output is always saved
         ctx, hidden = ctx.recomputed("full"), spec.norm.width.size
-        self.attention_norm = build(spec.norm, ctx, f"{prefix}attention_norm.")
+        self.attention_norm = build_norm(spec.norm, ctx, f"{prefix}attention_norm." if has_gains else None)
         self.attention = build(spec.attention, ctx, f"{prefix}attention.")
         self.attention_dropout = hidden_dropout(ctx, f"{prefix}attention.output", spec.dropout, hidden)
         self.add_attention = ctx.op(ops.Add(), "sp_tokens hidden, sp_tokens hidden")
-        self.mlp_norm = build(spec.norm, ctx, f"{prefix}mlp_norm.")
+        self.mlp_norm = build_norm(spec.norm, ctx, f"{prefix}mlp_norm." if has_gains else None)
         self.mlp = build(spec.mlp, ctx, f"{prefix}mlp.")
         self.mlp_dropout = hidden_dropout(ctx, f"{prefix}mlp.down", spec.dropout, hidden)
 
     def construct(
-        self, x: Tensor, cos_sin: CosSin, masks: Masks, dropout_seeds: Tensor, token_mask: Tensor | None
+        self,
+        x: Tensor,
+        cos_sin: CosSin,
+        masks: Masks,
+        dropout_seeds: Tensor,
+        token_mask: Tensor | None,
+        gains: tuple[Tensor, ...],
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        attention_output = self.attention(self.attention_norm(x), cos_sin, masks, dropout_seeds)
+        """`gains` are those of its two norms, unless it has its own."""
+        attention_output = self.attention(self.attention_norm(x, *gains[:1]), cos_sin, masks, dropout_seeds)
         x = self.add_attention(x, self.attention_dropout(attention_output, dropout_seeds))
-        mlp_output, router_stats = self.mlp(self.mlp_norm(x), dropout_seeds, token_mask)
+        mlp_output, router_stats = self.mlp(self.mlp_norm(x, *gains[1:]), dropout_seeds, token_mask)
         return self.add_mlp(x, self.mlp_dropout(mlp_output, dropout_seeds)), router_stats
 
 
@@ -70,7 +76,11 @@ class Stage(Layer):
     """
 
     def __init__(
-        self, blocks: Sequence[tuple[str, BlockSpec]], ctx: BuildContext, follows_router: bool = False
+        self,
+        blocks: Sequence[tuple[str, BlockSpec]],
+        ctx: BuildContext,
+        follows_router: bool = False,
+        gains: ParamSpec | None = None,
     ) -> None:
         super().__init__()
         attention = blocks[0][1].attention
@@ -83,7 +93,9 @@ class Stage(Layer):
         self.masks = nn.CellList([masks(spec, ctx) for spec in by_window.values()], auto_prefix=False)
         self.mask_of_block = tuple(list(by_window).index(spec.attention.window) for _, spec in blocks)
         self.decodes = ctx.mode == "decode"
-        self.blocks = nn.CellList([Block(spec, ctx, prefix) for prefix, spec in blocks], auto_prefix=False)
+        self.blocks = nn.CellList([Block(spec, ctx, prefix, not gains) for prefix, spec in blocks], auto_prefix=False)
+        self.gains = ctx.parameters[gains.name] if gains else None
+        self.split = ctx.op(ops.Split(0, 2 * len(blocks)), "hidden")
         routers = sum(spec.has_router for _, spec in blocks)
         self.token_mask = TokenMask(ctx) if routers or self.is_dynamic else None
         operands = routers + follows_router if ctx.mode == "train" else 0
@@ -107,9 +119,10 @@ class Stage(Layer):
         else:
             cos_sin = None if self.rotary is None else self.rotary(positions)
         router_stats = () if earlier_stats is None else (earlier_stats,)
+        gains = () if self.gains is None else self.split(self.gains)
         for index, block in enumerate(self.blocks):
-            own_masks = masks[self.mask_of_block[index]]
-            hidden_states, own_stats = block(hidden_states, cos_sin, own_masks, dropout_seeds, token_mask)
+            own_masks, own_gains = masks[self.mask_of_block[index]], gains[2 * index : 2 * index + 2]
+            hidden_states, own_stats = block(hidden_states, cos_sin, own_masks, dropout_seeds, token_mask, own_gains)
             router_stats += own_stats
         return hidden_states, None if self.concat is None else self.concat(router_stats)
 
@@ -137,7 +150,8 @@ class Decoder(Layer):
         for chunk in chunks:
             for layers in ctx.staged_together(chunk.layers):
                 follows_router = any(block.has_router for block in spec.blocks[: layers.start])
-                self.stages.append(Stage(spec.named_blocks[layers.start : layers.stop], ctx, follows_router))
+                blocks = spec.named_blocks[layers.start : layers.stop]
+                self.stages.append(Stage(blocks, ctx, follows_router, spec.stacked_gains(ctx.mesh)))
                 ctx.assign_stage(self.stages[-1], chunk.stage)
 
     def construct(

@@ -115,16 +115,16 @@ class TopKRouter(Layer):
 class AllExperts(Layer):
     """The plain form, for a CPU: every expert computes every token, and those not chosen have a gate of 0."""
 
-    def __init__(self, spec: DroplessMoESpec) -> None:
+    def __init__(self, spec: DroplessMoESpec, ctx: BuildContext) -> None:
         super().__init__()
         self.ids = Tensor(np.arange(spec.router.experts, dtype=np.int32).reshape(-1, 1, 1))
-        self.product = ops.BatchMatMul()
+        self.product, self.mul = ops.BatchMatMul(), ctx.op(ops.Mul())
         self.halve, self.silu = ops.Split(2, 2), SiLU()
 
     def construct(self, x: Tensor, gates: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        gates = ops.reduce_sum(ops.cast(ops.equal(ids, self.ids), gates.dtype) * gates, 2)  # [experts, tokens]
+        gates = ops.reduce_sum(self.mul(ops.cast(ops.equal(ids, self.ids), gates.dtype), gates), 2)  # [experts, tokens]
         gate, units = self.halve(self.product(ops.tile(x, (up.shape[0], 1, 1)), up))
-        units = self.silu(gate) * units * ops.cast(ops.expand_dims(gates, 2), x.dtype)
+        units = self.mul(self.silu(gate) * units, ops.cast(ops.expand_dims(gates, 2), x.dtype))
         return ops.reduce_sum(self.product(units, down), 0)
 
 
@@ -136,7 +136,7 @@ class DroplessMoE(Layer):
         is_trained = self.up.requires_grad or self.down.requires_grad
         routed = "sp_tokens hidden, sp_tokens choices, sp_tokens choices"
         self.experts = ctx.local_map(
-            GroupedExperts(spec, ctx, is_trained) if ctx.kernels.grouped_matmul else AllExperts(spec),
+            GroupedExperts(spec, ctx, is_trained) if ctx.kernels.grouped_matmul else AllExperts(spec, ctx),
             f"{routed}, dropless_experts hidden units, dropless_experts units hidden -> sp_tokens hidden",
             (ctx.tokens, spec.router.hidden.size),
             ctx.dtype,

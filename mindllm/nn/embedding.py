@@ -127,7 +127,9 @@ class HeadInputs(Layer):
         self.gather = ctx.move(ALL_GATHER)
 
     def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = (x, self.weight) if self.norm_head is None else self.norm_head(x, self.weight)
+        weight = self.weight
+        if self.norm_head is not None:  # Not before `x`, or the first kernel would wait for every weight's all-gather.
+            x, weight = self.norm_head(x, ops.depend(weight, x))
         return self.gather(x), weight if self.reuse is None else self.reuse(weight)
 
 

@@ -75,7 +75,7 @@ class LinearCrossEntropy(Layer):
         self.gather = collective(ops.AllGather, "vocab", ctx.mesh.group("mp", ctx.rank)) if self.shards > 1 else None
         self.by_chunk = (self.shards * len(chunks), -1, 3 + options)
         self.split, self.max, self.sum = SplitWithSize(), ops.ReduceMax(), ops.ReduceSum()
-        self.input_grad, self.weight_grad = ops.MatMul(), ops.MatMul(transpose_a=True)
+        self.input_grad, self.weight_grad, self.mul = ops.MatMul(), ops.MatMul(transpose_a=True), ctx.op(ops.Mul())
 
     def cut(self, weight: Tensor) -> tuple[Tensor, ...]:
         return self.split(weight, self.sizes, 0) if self.is_chunked else (weight,)
@@ -96,7 +96,9 @@ class LinearCrossEntropy(Layer):
 
     def construct(self, x: Tensor, weight: Tensor, ids: Tensor) -> tuple:
         """The result, and then what the gradient needs."""
-        weights, rows, saved = self.cut(weight), (), ()
+        weights = self.cut(weight)
+        rows: tuple = ()
+        saved: tuple = ()
         for index in range(len(self.sizes)):
             row, best, probs = self.chunks[index](x, weights[index], ids)
             rows, saved = (*rows, row), (*saved, (row, best, (probs,)[: 1 - self.is_chunked]))
@@ -119,10 +121,10 @@ class LinearCrossEntropy(Layer):
             has_largest = _wide(ops.equal(own_largest, largest)) / ties
             d_logits = chunk.add_at(d_logits, best, has_largest * largest * (2 * self.z_loss) / share)
         if not self.scales_hidden_states:
-            d_logits = ops.cast(d_logits * factor, x.dtype)
+            d_logits = ops.cast(self.mul(d_logits, factor), x.dtype)
             return self.input_grad(d_logits, weight), self.weight_grad(d_logits, x)
-        d_logits = ops.cast(d_logits, x.dtype)
-        return self.input_grad(d_logits, weight) * factor, self.weight_grad(d_logits, ops.cast(x * factor, x.dtype))
+        d_logits, scaled = ops.cast(d_logits, x.dtype), ops.cast(self.mul(x, factor), x.dtype)
+        return self.mul(self.input_grad(d_logits, weight), factor), self.weight_grad(d_logits, scaled)
 
     def bprop(self, x: Tensor, weight: Tensor, ids: Tensor, out: tuple, dout: tuple) -> tuple:
         """Training asks for no options."""
@@ -130,7 +132,7 @@ class LinearCrossEntropy(Layer):
         # Waiting for `dout` keeps the compiler from merging a chunk's recomputation with the forward pass.
         x, weights = ops.depend(x, scale), self.cut(ops.depend(weight, scale))
         last = self.chunk_grads(0, x, weights[0], ids, out, scale)
-        d_x, d_weights = last[0], (last[1],)
+        d_x, d_weights = last[0], last[1:]
         for index in range(1, len(self.sizes)):
             x = ops.depend(x, (d_x, last[1])[: 1 + self.is_trained])
             last = self.chunk_grads(index, x, weights[index], ids, out, scale)
@@ -161,7 +163,9 @@ class TokenLosses(Layer):
         super().__init__()
         self.view, self.inputs = ctx.global_batch_view(), HeadInputs(head, ctx, is_repeat)
         tokens = ctx.global_micro_batch_size * ctx.seq_length
-        self.options = ctx.constant(np.tile(np.int32(options), (tokens, 1)), "tokens scores") if options else None
+        self.options = (
+            ctx.constant(np.tile(np.array(options, np.int32), (tokens, 1)), "tokens scores") if options else None
+        )
         self.concat = ctx.op(ops.Concat(1), "tokens scores, tokens scores")
         signature = "tokens hidden, vocab hidden, tokens scores -> tokens scores"
         cell = _Result(LinearCrossEntropy(head, ctx, len(options)))

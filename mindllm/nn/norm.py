@@ -44,28 +44,31 @@ class RMSNormalizeWithBprop(RMSNormalize):
 
     def bprop(self, x: Tensor, out: tuple[Tensor, Tensor], dout: tuple[Tensor, Tensor]) -> tuple[Tensor]:
         y, inverse = out
-        return ((dout[0] - y * ops.mean(dout[0] * y, self.axis, True)) * inverse,)
+        return (self.mul(dout[0] - self.mul(y, ops.mean(dout[0] * y, self.axis, True)), inverse),)
 
 
 class RMSNorm(Layer):
-    def __init__(self, spec: NormSpec, ctx: BuildContext, prefix: str, leading: str) -> None:
+    """With no `prefix` it has no gain of its own, and each call brings one."""
+
+    def __init__(self, spec: NormSpec, ctx: BuildContext, prefix: str | None, leading: str) -> None:
         super().__init__()
         operands = f"{leading} {spec.width.axis}, {spec.width.axis}"
-        self.gain = ctx.parameters[f"{prefix}gain"]
+        self.gain = None if prefix is None else ctx.parameters[f"{prefix}gain"]
         self.fused = ctx.op(RmsNorm(spec.eps), operands) if ctx.kernels.rms_norm else None
         self.cast = ctx.op(ops.Cast())
         has_bprop = ctx.kernels.rms_gradient and not ctx.recomputes
         self.normalize = (RMSNormalizeWithBprop if has_bprop else RMSNormalize)(spec, ctx, leading)
         self.scale = ctx.op(ops.Mul(), operands)
 
-    def construct(self, x: Tensor) -> Tensor:
+    def construct(self, x: Tensor, given: Tensor | None = None) -> Tensor:
+        gain = self.gain if given is None else given
         if self.fused is not None:
-            return self.fused(x, self.gain)[0]
+            return self.fused(x, gain)[0]
         y = self.normalize(self.cast(x, ms.float32))[0]
-        return self.cast(self.scale(y, ops.cast(self.gain, ms.float32)), x.dtype)
+        return self.cast(self.scale(y, ops.cast(gain, ms.float32)), x.dtype)
 
 
-def build_norm(spec: NormSpec, ctx: BuildContext, prefix: str, leading: str = "sp_tokens") -> Layer:
+def build_norm(spec: NormSpec, ctx: BuildContext, prefix: str | None, leading: str = "sp_tokens") -> Layer:
     """`leading` names the axes before the last. LayerNorm is for the hidden states alone."""
     ctx = ctx.recomputed("selective")
-    return LayerNorm(spec, ctx, prefix) if spec.kind == "layer" else RMSNorm(spec, ctx, prefix, leading)
+    return LayerNorm(spec, ctx, prefix) if spec.kind == "layer" and prefix else RMSNorm(spec, ctx, prefix, leading)

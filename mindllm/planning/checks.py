@@ -7,6 +7,7 @@ from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip, chip_named, known_chips
+from mindllm.planning.kernels import execution
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec, logical_tensors
 from mindllm.spec.params import is_frozen
@@ -26,7 +27,14 @@ def check_layout(config: Config, arch: Architecture) -> list[Issue]:
 
 def check_split(config: Config, arch: Architecture) -> list[Issue]:
     """The checks that need no list of parameters, and so are quick."""
-    return [*_experts(config, arch), *_model(config, arch), *_stages(config, arch), *_batch(config), *_device(config)]
+    return [
+        *_experts(config, arch),
+        *_model(config, arch),
+        *_context(config, arch),
+        *_stages(config, arch),
+        *_batch(config),
+        *_device(config),
+    ]
 
 
 def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
@@ -50,7 +58,7 @@ def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
 
 def ep_ranks(parallel: ParallelConfig, arch: Architecture) -> int:
     """The ranks that ep must divide."""
-    return parallel.dp * parallel.mp if arch.is_dropless else parallel.dp
+    return parallel.dp * parallel.cp * parallel.mp if arch.is_dropless else parallel.dp
 
 
 def _experts(config: Config, arch: Architecture) -> Iterator[Issue]:
@@ -60,7 +68,7 @@ def _experts(config: Config, arch: Architecture) -> Iterator[Issue]:
     if ep > 1 and not arch.experts:
         yield "parallel.ep", f"{arch.family} has no experts to split; remove this key"
     elif ranks % ep or arch.experts % ep:
-        over = "dp x mp" if arch.is_dropless else "parallel.dp"
+        over = "dp x cp x mp" if arch.is_dropless else "parallel.dp"
         choices = _listed(divisors(math.gcd(ranks, arch.experts)))
         yield "parallel.ep", f"{ep} must divide both {over} ({ranks}) and the {arch.experts} experts; choose {choices}"
     elif arch.is_dropless and ep % (mp := config.parallel.mp) and mp % ep and not config.parallel.sequence:
@@ -78,11 +86,24 @@ def _model(config: Config, arch: Architecture) -> Iterator[Issue]:
                 f"{parallel.mp} does not divide the model's {dim.size} {_LABELS[dim.axis]}; choose {choices}",
             )
             break
-    if mesh.sequence and length % parallel.mp:
-        remedy = f"make data.seq_length a multiple of {parallel.mp}, or set parallel.sequence to false"
-        yield "parallel.sequence", f"rows of {length} tokens cannot be split {parallel.mp} ways; {remedy}"
+    if length % (ways := mesh.shards("sp_tokens") // mesh.dp):
+        key, other = ("cp", "lower parallel.cp") if length % mesh.cp else ("sequence", "set parallel.sequence to false")
+        remedy = f"make data.seq_length a multiple of {ways}, or {other}"
+        yield f"parallel.{key}", f"rows of {length} tokens cannot be split {ways} ways; {remedy}"
     if arch.position_scheme == "learned" and length > arch.positions:
         yield "data.seq_length", f"the model has {arch.positions} learned positions; choose at most that many"
+
+
+def _context(config: Config, arch: Architecture) -> Iterator[Issue]:
+    cp, chip = config.parallel.cp, chip_named(config.chip)
+    if cp > 1 and arch.experts and not arch.is_dropless:
+        yield "parallel.cp", f"{arch.family}'s experts take their tokens from whole rows; remove this key"
+    elif cp > 1 and chip:
+        run = execution(config, arch, chip)
+        if run.mesh.cp_gather > 1 and (run.has_dense_mask or arch.position_scheme == "alibi"):
+            need = "gathering the keys needs flash attention (a 910B, 16 bits), no ALiBi, and data.mask: segments"
+            choices = _listed(divisors(max(arch.kv_heads // config.parallel.mp, 1)))
+            yield "parallel.cp", f"{cp} does not divide a card's key heads, and {need}; or choose {choices}"
 
 
 def _trained(config: Config, arch: Architecture) -> Iterator[Issue]:
@@ -167,8 +188,7 @@ def is_partitionable(cards: int) -> bool:
 
 
 def card_count_issue(parallel: ParallelConfig) -> str:
-    layout = f"dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} is {parallel.cards} cards"
-    return f"{layout}, but MindSpore partitions over 1, 2, 4 or a multiple of 8"
+    return f"{parallel.degrees} is {parallel.cards} cards, but MindSpore partitions over 1, 2, 4 or a multiple of 8"
 
 
 def _device(config: Config) -> Iterator[Issue]:
@@ -180,7 +200,7 @@ def _device(config: Config) -> Iterator[Issue]:
     elif config.train.precision == "bf16":  # A CPU has none either, so this holds wherever the job runs.
         yield from check_chip(config, chip, trains=False)
     if config.train.mode == "pynative" and config.parallel.cards > 1:
-        yield "train.mode", "pynative runs on one device; choose graph, or set dp, mp and pp to 1"
+        yield "train.mode", "pynative runs on one device; choose graph, or set dp, cp, mp and pp to 1"
 
 
 def divisors(number: int) -> list[int]:

@@ -15,7 +15,7 @@ from mindllm.spec.cost import Cost, CostContext, LocalParam, OpCounts, ring, sum
 from mindllm.spec.decoder import LayerSpec, decoder_spec
 from mindllm.spec.execution import DTYPE_BYTES, Execution
 from mindllm.spec.params import ParamSpec
-from mindllm.spec.placement import Shard, place, placed_params, tied_params
+from mindllm.spec.placement import Shard, place, tied_params
 
 GIB = 2**30
 HEADROOM = 0.1  # of the pool, for fragmentation and kernels' workspaces
@@ -188,8 +188,7 @@ class Estimator:
 
     def __init__(self, config: Config, arch: Architecture, chip: Chip) -> None:
         self._arch, self._spec, self._chip = arch, decoder_spec(arch, config.train.freeze), chip
-        params = placed_params(self._spec, Mesh())
-        self._trained = {name for name, param in params.items() if param.trained}
+        self._trained = {param.name for param in self._spec.params() if self._spec.trains(param)}
         self._layers: list[_Layer] = []
         self._order: list[int] = []  # for each layer of the model, the index of the one that stands for it
         indices: dict[tuple, int] = {}

@@ -10,7 +10,9 @@ from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import FP16_MAX, Execution, Kernels
 
-CPU_KERNELS = Kernels(adam=True, sigmoid_gelu=True, flat_softmax=True, sum_by_rows=True, rms_gradient=True)
+CPU_KERNELS = Kernels(
+    adam=True, sigmoid_gelu=True, flat_softmax=True, sum_by_rows=True, rms_gradient=True, tiled_operands=True
+)
 
 
 def flash_alibi_overflows(run: Execution, arch: Architecture) -> bool:

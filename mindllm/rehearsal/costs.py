@@ -8,6 +8,7 @@ from typing import Any
 from mindllm import console, host, storage
 from mindllm.config.schema import Config
 from mindllm.errors import RunError, UserError, counted
+from mindllm.mesh import Mesh
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import EVEN_LOADS, GIB, HEADROOM, Memory, pool_bytes
 from mindllm.planning.kernels import execution
@@ -100,7 +101,7 @@ def compile_report(config: Config, arch: Architecture, out: Path, *, back_end: b
         raise UserError(f"{out}: cannot make this folder ({error.strerror}); choose another with --out") from error
     config = changed(config, train={"mode": "graph"})
     with console.phase(f"Compiling {counted(parallel.pp, 'stage')} at full size"):
-        compiled = compile_ranks(config, arch, range(0, parallel.cards, parallel.dp * parallel.mp), out=out)
+        compiled = compile_ranks(config, arch, range(0, parallel.cards, Mesh.of(parallel).stage_size), out=out)
     with console.phase("Counting"):
         ranks = [rank_cost(config, stage, rank) for stage, rank in enumerate(compiled)]
     notes = [*execution(config, arch, chip).kernels.notices, *host.rehearsal_notes()]

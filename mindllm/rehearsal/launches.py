@@ -97,7 +97,7 @@ def launch_and_compare(config: Config, arch: Architecture) -> Launches:
 def _run_all(job: Config, folder: Path) -> None:
     with console.phase("Training on one CPU device"):
         on_cpu = ["train", "device=cpu", "train.precision=fp32", "parallel.dp=1", "parallel.mp=1", "parallel.pp=1"]
-        on_cpu += ["parallel.ep=1", "parallel.interleave=1", "parallel.stage_layers=null"]
+        on_cpu += ["parallel.cp=1", "parallel.ep=1", "parallel.interleave=1", "parallel.stage_layers=null"]
         _mindllm(folder, [*on_cpu, "output_dir=cpu"], {})
     # MindSpore's runtime keeps parameters in one of two ways, by the size of the host. Each launch takes one.
     for steps, verb, mode in zip(SAVED_STEPS, ("Launching", "Resuming"), ("false", "true"), strict=True):

@@ -104,7 +104,7 @@ def rehearse(config: Config, arch: Architecture, *, as_is: bool = False) -> Rehe
 
 
 def _smaller_layout(real: ParallelConfig, small: ParallelConfig, most: int) -> str:
-    lost = [kind for kind in ("dp", "mp", "pp", "ep") if getattr(real, kind) > 1 and getattr(small, kind) == 1]
+    lost = [kind for kind in ("dp", "cp", "mp", "pp", "ep") if getattr(real, kind) > 1 and getattr(small, kind) == 1]
     kinds = f"leaves out {' and '.join(lost)}" if lost else "keeps each kind of parallelism"
     return f"This host holds {counted(most, 'rank')}, so the launch has {describe(small)}, which {kinds}."
 

@@ -35,13 +35,15 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
     """The small job, and a note for each thing in which it differs from the real one."""
     parallel = _layout(config.parallel, arch, max_cards)
     kernels = execution(config, arch, find_chip(config.chip)).kernels
-    sizes: dict[str, Any] = decoder_spec(arch).shrunk(Mesh.of(parallel))
+    sizes: dict[str, Any] = decoder_spec(arch).shrunk(
+        Mesh.of(parallel).for_heads(arch.kv_heads // config.parallel.mp * parallel.mp)
+    )
     sizes["vocab"] += padded_vocab(arch.vocab, Mesh.of(config.parallel)) > arch.vocab  # a padded one stays so
     small = replace(arch, **sizes, **_layers(arch, sum(parallel.stage_layers or ())))
     # Past this length, flash attention takes ALiBi in another form.
     is_long = arch.position_scheme == "alibi" and kernels.flash_attention and not config.data.isolates_samples
     length = ALIBI_ROWS + 16 if is_long and config.data.seq_length > ALIBI_ROWS else 16
-    length = math.ceil(length / parallel.mp) * parallel.mp
+    length = max(math.ceil(length / (ways := parallel.mp * parallel.cp)), 4) * ways
     micro_batch = min(config.micro_batch, 2)
     micro_batches = min(config.accumulation, parallel.pp + 1)  # one more than fills the pipeline
     if parallel.interleave > 1:  # they go round in groups of one a stage
@@ -77,11 +79,11 @@ def _layers(arch: Architecture, count: int) -> dict[str, Any]:
 
 def describe(parallel: ParallelConfig) -> str:
     others = ", ".join(f"{key} {value}" for key in ("ep", "interleave") if (value := getattr(parallel, key)) > 1)
-    return f"dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp}" + f" ({others})" * bool(others)
+    return parallel.degrees + f" ({others})" * bool(others)
 
 
 def _layout(parallel: ParallelConfig, arch: Architecture, max_cards: int) -> ParallelConfig:
-    degrees = {"mp": parallel.mp, "pp": parallel.pp, "dp": parallel.dp}
+    degrees = {"mp": parallel.mp, "pp": parallel.pp, "cp": parallel.cp, "dp": parallel.dp}
     if parallel.cards > max_cards:
         limit = min(max_cards, _SHRUNK_CARDS)
         smaller = itertools.product(*(range(1, min(degree, limit) + 1) for degree in degrees.values()))

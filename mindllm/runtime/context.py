@@ -19,6 +19,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.ops import Primitive
 
 from mindllm.runtime._mindspore import empty_parameter
+from mindllm.runtime.broadcasting import BROADCASTING, TileWithBprop, recomputed_tile, tiled
 from mindllm.runtime.gradients import SummedGradients
 from mindllm.spec.decoder import DecoderSpec
 from mindllm.spec.execution import Execution
@@ -122,6 +123,8 @@ class BuildContext(Execution):
         """
         if self.recomputes:
             operator.recompute()
+        if self.kernels.tiled_operands and self.mode != "decode" and isinstance(operator, BROADCASTING):
+            return tiled(operator, recomputed_tile() if self.recomputes else TileWithBprop())
         return operator
 
     def reduce(self, operator: Primitive, signature: str) -> Operator:

@@ -163,20 +163,21 @@ def _workers() -> int:
 def _check_request(config: Config, size: int) -> None:
     """Refuses what this machine and `size` workers cannot run."""
     parallel, on_ascend = config.parallel, uses_ascend(config)
-    if not on_ascend and parallel.mp * parallel.pp > 1:
+    if not on_ascend and parallel.cards > parallel.dp:
         raise UserError(
             "parallel: this run has no NPU, and a CPU trains data-parallel only. Prove this layout with "
-            "`mindllm rehearse`, or set parallel.mp=1 parallel.pp=1 for a model that fits here"
+            f"`mindllm rehearse`, or set parallel.mp=1 parallel.pp=1{parallel.unset('cp', 'interleave')} "
+            "for a model that fits here"
         )
     if not on_ascend and config.train.precision == "bf16":
         raise UserError("train.precision: MindSpore has no bf16 kernels for CPU; choose fp16 or fp32")
     if on_ascend and size > 1:
         host.require_partitioner()
     if parallel.cards != size:
-        replicas, remainder = divmod(size, parallel.mp * parallel.pp)
+        replicas, remainder = divmod(size, parallel.cards // parallel.dp)
         other = "" if remainder else f", or set parallel.dp={replicas}"
         raise UserError(
-            f"parallel: dp {parallel.dp} x mp {parallel.mp} x pp {parallel.pp} needs {parallel.cards} workers, but "
+            f"parallel: {parallel.degrees} needs {parallel.cards} workers, but "
             f"this job has {size}. Start it with `mindllm launch --workers {parallel.cards}`{other}"
         )
 

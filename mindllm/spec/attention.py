@@ -120,7 +120,8 @@ class AttentionSpec(CoreAttentionSpec):
 
     def shrunk(self, mesh: Mesh) -> dict[str, int]:
         is_power_of_two = self.heads.bit_count() == 1  # ALiBi's slopes follow another rule otherwise
-        kv_heads = mesh.shards("kv_heads") * (2 if is_power_of_two else 3)
+        each = 1 if mesh.cp_gather > 1 else 2 if is_power_of_two else 3  # heads that run out stay so
+        kv_heads = mesh.shards("cp_kv_heads") * each
         heads = kv_heads * min(self.heads // self.kv_heads, 2)
         head_dim = 16 if self.query.outputs.size == self.query.inputs.size else 32
         return {"heads": heads, "kv_heads": kv_heads, "hidden": heads * 16, "head_dim": head_dim}

@@ -124,6 +124,23 @@ class DecoderSpec:
     def freezes(self, param: ParamSpec) -> bool:
         return any(is_frozen(tensor.name, self.freeze) for tensor in param.stored_as)
 
+    def trains(self, param: ParamSpec) -> bool:
+        """With adapters, only they and their `modules_to_save` are trained."""
+        return self.is_in_adapter(param) == self._has_adapters and not self.freezes(param) and not param.is_buffer
+
+    @cached_property
+    def _has_adapters(self) -> bool:
+        return any(param.is_adapter for param in self.params())
+
+    def stacked_gains(self, mesh: Mesh) -> ParamSpec | None:
+        """Those of the blocks' RMSNorms as one parameter, if they can be: it is summed and updated in one go."""
+        if mesh.pp > 1 or self.blocks[0].norm.kind != "rms":
+            return None
+        names = [f"{prefix}{name}_norm." for prefix, _ in self.named_blocks for name in ("attention", "mlp")]
+        gains = [gain for name in names for gain in self.blocks[0].norm.params(name)]
+        is_trained = all(map(self.trains, gains))
+        return ParamSpec.concatenated("layers.gains", [gain.stored_as[0] for gain in gains]) if is_trained else None
+
     def is_in_adapter(self, param: ParamSpec) -> bool:
         return param.is_adapter or param.name in self.modules_to_save
 

@@ -36,6 +36,7 @@ class Kernels:
     flat_softmax: bool = False  # attention's softmax over two axes, not four
     sum_by_rows: bool = False  # a matrix summed one axis at a time
     rms_gradient: bool = False  # RMSNorm with a gradient of its own
+    tiled_operands: bool = False  # arithmetic on operands of one shape, for which a kernel keeps no table of indices
 
 
 @dataclass(frozen=True, kw_only=True)

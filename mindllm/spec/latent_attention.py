@@ -42,7 +42,7 @@ class LatentAttentionSpec(CoreAttentionSpec):
             yield from getattr(self, name).params(f"{prefix}{name}.")
 
     def shrunk(self, mesh: Mesh) -> dict[str, int]:
-        heads = 2 * mesh.shards("heads")
+        heads = mesh.shards("cp_heads") * (1 if mesh.cp_gather > 1 else 2)
         sizes = {"heads": heads, "kv_heads": heads, "hidden": heads * 24, "head_dim": 32, "v_head_dim": 32}
         return sizes | {"rope_head_dim": 16, "kv_lora_rank": 24, "q_lora_rank": 40 if self.query_down else 0}
 

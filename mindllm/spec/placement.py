@@ -36,12 +36,11 @@ def place(param: ParamSpec, mesh: Mesh, trained: bool, stages: tuple[int, ...] =
     is_split = math.prod(others) == math.prod(map(mesh.shards, param.axes))
     divides = rows // mesh.shards(param.axes[0]) % replicas == 0
     cuts = replicas if mesh.shards_optimizer and trained and param.decays and is_split and divides else 1
-    trained &= not param.is_buffer
     return PlacedParam(param.name, (rows, *param.shape[1:]), param.axes, param.stored_as, trained, stages, cuts)
 
 
 def placed_params(spec: DecoderSpec, mesh: Mesh) -> dict[str, PlacedParam]:
-    """In the order of the forward pass. With adapters, only they and their `modules_to_save` are trained."""
+    """In the order of the forward pass."""
     last = mesh.pp - 1
     stages = [0, *(chunk.stage for chunk in mesh.chunks(len(spec.blocks)) for _ in chunk.layers), last]
     staged = [
@@ -49,11 +48,10 @@ def placed_params(spec: DecoderSpec, mesh: Mesh) -> dict[str, PlacedParam]:
         for (prefix, layer), stage in zip(spec.named_layers, stages, strict=True)
         for param in layer.params(prefix)
     ]
-    has_adapters = any(param.is_adapter for param, _ in staged)
-    placed = {
-        param.name: place(param, mesh, spec.is_in_adapter(param) == has_adapters and not spec.freezes(param), (stage,))
-        for param, stage in staged
-    }
+    gains = spec.stacked_gains(mesh)
+    stacked = {tensor.name: gains for tensor in gains.stored_as} if gains else {}
+    params = {own.name: (own, stage) for param, stage in staged for own in [stacked.get(param.name, param)]}
+    placed = {name: place(param, mesh, spec.trains(param), (stage,)) for name, (param, stage) in params.items()}
     for name in (param.name for param in tied_params(spec) if last):
         placed[name] = replace(placed[name], stages=(0, last))
         placed[TIED_REPLICA + name] = replace(placed[name], name=TIED_REPLICA + name, stages=(last, 0))

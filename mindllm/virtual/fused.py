@@ -75,8 +75,9 @@ class VarlenAttentionKernel:
 
     def forward(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, None, Array]:
         results = [self.kernel.forward(q[own], k[keys], v[keys]) for own, keys in self._samples(q, k)]
-        largest, total = (np.concatenate([result[i][0].swapaxes(0, 1) for result in results]) for i in (0, 1))
-        return largest, total, None, np.concatenate([result[3][0] for result in results])
+        largest, total, _, mixed = zip(*results, strict=True)
+        by_token = (np.concatenate(rows, 2)[0].swapaxes(0, 1) for rows in (largest, total))
+        return next(by_token), next(by_token), None, np.concatenate(mixed, 1)[0]
 
     def backward(
         self, q: Array, k: Array, v: Array, dy: Array, largest: Array, total: Array, mixed: Array

@@ -9,6 +9,7 @@ import numpy as np
 
 from mindllm.config.data import DataConfig
 from mindllm.data.types import IGNORE, Origin, PackedSequence, Sample
+from mindllm.spec.execution import MAX_SAMPLES
 
 WINDOW_ROWS = 1024  # Samples are packed this many rows' worth at a time, which bounds the memory.
 
@@ -84,7 +85,7 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
             room, group = capacity, len(groups)
             groups.append([])
         groups[group].append(i)
-        if room > sizes[i]:
+        if room > sizes[i] and len(groups[group]) < MAX_SAMPLES - 1:  # The padding counts as one more.
             bisect.insort(spaces, (room - sizes[i], group))
     return sorted(map(sorted, groups))
 
