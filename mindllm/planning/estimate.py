@@ -119,6 +119,7 @@ def param_cost(shard: Shard, mesh: Mesh, look_ups: int, products: int, mode: Opt
     update, summed = _update(mode), owned if mode.shard_accumulators else size
     # The ranks of the stage that sum the gradient, and their mesh axis.
     replicas, over = shard.replicas // len(param.stages) * param.optimizer_shards, mesh.stage_axes(param.axes)[0]
+    over = "dp" if over == "dp_cp" else over
     gather = OpCounts(**{over: w * size * ring(param.optimizer_shards)})
     reduce = OpCounts(**{over: (4 if mode.has_accumulators else w) * size * ring(replicas) * (1 if is_cut else 2)})
     cost.optimizer = (8 if w == 4 else 12) * owned
@@ -203,7 +204,7 @@ class Estimator:
 
     def stages(self, config: Config) -> list[StageEstimate]:
         run, hidden = execution(config, self._arch, self._chip), self._arch.hidden
-        mesh, sharded = run.mesh, run.shard_accumulators and run.mesh.dp > 1
+        mesh, sharded = run.mesh, run.shard_accumulators and run.mesh.dp_cp > 1
         mode = OptimizerMode(
             DTYPE_BYTES[run.precision], run.kernels.adamw, run.has_accumulators, sharded, mesh.size == 1
         )

@@ -77,7 +77,7 @@ def link_rates(parallel: ParallelConfig, chip: Chip) -> dict[str, float]:
     mesh = Mesh.of(parallel)
     rates = {"pp": chip.link_gbps if parallel.cards <= chip.linked_cards else chip.network_gbps}
     for axis in ("mp", "ep", "edp", "dp", "folded_ep", "folded_edp"):
-        size, stride = getattr(mesh, axis), mesh.stride(axis)
+        size, stride = (mesh.dp_cp, mesh.mp) if axis == "dp" else (getattr(mesh, axis), mesh.stride(axis))
         near = math.gcd(size, chip.linked_cards // stride) if chip.linked_cards % stride == 0 else 1
         if size > 1:
             rates[axis] = (_all_to_all_rate if axis in ("ep", "folded_ep") else _ring_rate)(size, near, chip)

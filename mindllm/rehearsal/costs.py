@@ -144,6 +144,7 @@ def _seconds(config: Config, counts: GraphCounts) -> Busy:
     sent: Counter[str] = Counter()
     over = "folded_ep" if any(operator == "AlltoAllV" for operator, _ in counts.sent_bytes) else "ep"
     for (operator, group), size in (+counts.sent_bytes).items():  # a group over several axes is as slow as its first
-        sent[over if operator.startswith("AlltoAll") and config.parallel.ep > 1 else group.split()[0]] += size
+        axis = group.split()[0].replace("cp", "dp")
+        sent[over if operator.startswith("AlltoAll") and config.parallel.ep > 1 else axis] += size
     work = OpCounts(counts.matmul_flops, counts.attention_flops, counts.traffic_bytes, **sent)
     return timer(config, find_chip(config.chip))(work)
