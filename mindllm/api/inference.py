@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from mindllm import console, host, launch, runtime, storage
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import OpenModel
+from mindllm.data import Dataset, with_mask_if_crowded
 from mindllm.data.chat import chat_format
 from mindllm.errors import RunError, UserError
 from mindllm.formats.companions import Prompting
@@ -38,7 +39,7 @@ def _evaluate(job: Job, generate: bool) -> Result:
     if not held_out:
         raise UserError(job.origins.describe("data.eval", "there is nothing to evaluate. Set it, or data.held_out."))
     references = References(held_out, _prompter(job, model, chat=True)) if generate else None
-    engine, sources, files = _engine(job, model), {}, {"weights": _origin(model)}
+    engine, sources, files = _engine(job, model, list(held_out.values())), {}, {"weights": _origin(model)}
     for name, rows in held_out.items():
         for loss in rows.report.losses():
             console.write(f"{name}: {loss}")
@@ -143,11 +144,12 @@ def _prompter(job: Job, model: OpenModel, *, chat: bool) -> Prompter:
     return Prompter(job.config, model.architecture, prompting, model.folder)
 
 
-def _engine(job: Job, model: OpenModel) -> "InferenceEngine":
+def _engine(job: Job, model: OpenModel, scored: Sequence[Dataset] = ()) -> "InferenceEngine":
     world = job.start()
     from mindllm.inference.engine import InferenceEngine
 
-    return InferenceEngine(job.config, model.architecture, world, model.weights)
+    config = with_mask_if_crowded(job.config, scored) if scored and world.chip else job.config
+    return InferenceEngine(config, model.architecture, world, model.weights)
 
 
 def _evaluation_result(sources: dict[str, Scores], **fields: Any) -> Result:

@@ -21,6 +21,7 @@ class Dataset(ABC):
     fingerprint: str  # of the contents, whatever the paths and dates of the files
     files: Sequence[str]  # what the `file` of each origin indexes
     pad_id: int
+    most_samples: int  # with a target, in any one row
 
     def __len__(self) -> int:
         return self.report.rows
@@ -60,6 +61,7 @@ class StoredDataset(Dataset):
     ) -> None:
         self._read, self._counts, self._target_ids = read, counts, target_ids
         self.report, self.fingerprint, self.files, self.pad_id = report, fingerprint, files, pad_id
+        self.most_samples = int(counts[:, 1].max(initial=0))
 
     def __getitem__(self, index: int) -> PackedSequence:
         if not 0 <= index < len(self):
@@ -84,7 +86,7 @@ class BlendedDataset(Dataset):
         self.parts, self.weights = parts, weights
         self.report = Report.total(part.report for part in parts)
         self.files = [file for part in parts for file in part.files]
-        self.pad_id = parts[0].pad_id
+        self.pad_id, self.most_samples = parts[0].pad_id, max(part.most_samples for part in parts)
         contents = [part.fingerprint for part in parts], weights and [weight / sum(weights) for weight in weights]
         self.fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
         self._first_rows = np.cumsum([0, *map(len, parts[:-1])])

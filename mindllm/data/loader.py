@@ -1,8 +1,9 @@
 """Rows to a stream of batches, through MindSpore's dataset engine."""
 
 import itertools
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from mindllm.data.collation import collate, loss_divisor
 from mindllm.data.dataset import Dataset
 from mindllm.data.types import EMPTY_ROW, Batch
 from mindllm.errors import UserError
+from mindllm.spec.execution import MAX_SAMPLES
+
+logger = logging.getLogger(__name__)
 
 _ENDLESS = 2**31 - 1
 _PLANNED_ROWS = 4096  # The order is worked out this far ahead.
@@ -37,6 +41,21 @@ def rows_of_step(rows: Dataset, config: Config, step: int, run: Mapping[str, Any
 
 def _rows_from(rows: Dataset, config: Config, first_row: int, count: int) -> np.ndarray:
     return rows.order(np.arange(first_row, first_row + count), config.seed if config.data.shuffle else None)
+
+
+def with_mask_if_crowded(config: Config, datasets: Iterable[Dataset]) -> Config:
+    """For cards: a mask in place of the samples' lengths, if a micro-batch may hold more than their kernel takes."""
+    most, fused = config.micro_batch * (1 + max(rows.most_samples for rows in datasets)), config.ascend.fused
+    takes_lengths = fused.varlen_attention and config.data.isolates_samples and config.data.mask == "segments"
+    if most <= MAX_SAMPLES or not takes_lengths or config.parallel.cp > 1:  # Rows that need cp leave a mask no room.
+        return config
+    logger.info(
+        "varlen_attention: using a mask, because a micro-batch may hold %d samples, and the kernel takes %d",
+        most,
+        MAX_SAMPLES,
+    )
+    ascend = config.ascend.model_copy(update={"fused": fused.model_copy(update={"varlen_attention": False})})
+    return config.model_copy(update={"ascend": ascend})
 
 
 def train_dataset(rows: Dataset, config: Config, *, first_row: int = 0, dp_rank: int) -> Any:

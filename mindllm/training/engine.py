@@ -46,7 +46,7 @@ class TrainEngine:
         sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
         self._queue = DataQueue(f"mindllm_{next(_QUEUES)}", self._blank) if sinks else None
         self._profiler: Any = None
-        self.cell = Step(self._io.spec, self._ctx, self._io, config.optimizer, world.saturates)
+        self.cell = Step(self._io.spec, self._ctx, self._io, config.optimizer, world)
         self._saturation = self.cell.saturation
         if self._queue:
             self.cell = QueuedStep(self.cell, self._blank, self._queue.name)
@@ -110,6 +110,8 @@ class TrainEngine:
     def stop_profiler(self) -> None:
         """Writes the trace, if one is being recorded."""
         if self._profiler:
+            if self._queue:  # The step has returned before its update ended.
+                ms.runtime.synchronize()
             self._profiler.stop()
             self._profiler = None
 

@@ -10,6 +10,7 @@ from mindllm.objectives import Inputs
 from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus, Switch, VectorNorm, empty_parameter
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.gradients import Gradients
+from mindllm.runtime.world import World
 from mindllm.spec.decoder import DecoderSpec
 from mindllm.training.optimizer import AdamW, Rates
 from mindllm.training.step_io import CONTROLS, Controls, StepIO
@@ -85,7 +86,7 @@ class Step(Layer):
     """Loss, gradient norm and overflow cross the ranks in one all-reduce, so all ranks make the same decision."""
 
     def __init__(
-        self, spec: DecoderSpec, ctx: BuildContext, io: StepIO, settings: OptimizerConfig, saturates: bool
+        self, spec: DecoderSpec, ctx: BuildContext, io: StepIO, settings: OptimizerConfig, world: World
     ) -> None:
         super().__init__()
         weights = ParameterTuple(ctx.parameters[shard.param.name] for shard in io.trained)
@@ -103,11 +104,11 @@ class Step(Layer):
         self.zero = Tensor(np.zeros(1, np.float32))
         self.metric_weights = Tensor(io.objective.metric_weights())
         self.no_metrics = Tensor(np.zeros(self.metric_weights.size, np.float32))
-        self.saturation = Saturation() if saturates else None
+        self.saturation = Saturation() if world.saturates else None
         self.all_reduce = ops.AllReduce() if ctx.mesh.size * ctx.workers > 1 else None
         self.squared_norms = VectorNorms() if ctx.kernels.mixed_types else SummedSquares(ctx.kernels.sum_by_rows)
         self.split, self.sum = ops.Split(0, len(Controls._fields)), ops.ReduceSum(keep_dims=True)
-        self.to_host = ops.MoveTo() if ctx.kernels.mixed_types else None
+        self.to_host = ops.MoveTo() if world.chip else None
         self.takes_number = ctx.kernels.adamw
 
     def apply_update(self, gradients: Gradients, factor: Tensor, rates: Rates, totals: Tensor) -> bool:

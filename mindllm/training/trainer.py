@@ -12,7 +12,7 @@ from statistics import median
 from mindllm import console, heartbeat
 from mindllm.checkpoint import Checkpoint, OpenModel
 from mindllm.config import Config
-from mindllm.data import Batch, PreparedData, train_batches
+from mindllm.data import Batch, PreparedData, train_batches, with_mask_if_crowded
 from mindllm.errors import Unrecoverable
 from mindllm.inference.cloze import is_cloze
 from mindllm.report.runs import INITIAL
@@ -73,7 +73,7 @@ def run_training(
                     return state
                 if engine is None and world.rank == 0 and state.step == 0:
                     warn_of_unlearnable_targets(config, model, dataset)
-                engine = engine or stack.enter_context(closing(_compiled(config, model, world)))
+                engine = engine or stack.enter_context(closing(_compiled(config, model, world, data)))
                 with console.phase("Loading weights"):
                     engine.load(model.weights)
                 run_dir.drop_downloads()
@@ -86,7 +86,9 @@ def run_training(
             model = reopen(resumed)
 
 
-def _compiled(config: Config, model: OpenModel, world: World) -> TrainEngine:
+def _compiled(config: Config, model: OpenModel, world: World, data: PreparedData) -> TrainEngine:
+    if world.chip:
+        config = with_mask_if_crowded(config, filter(None, [data.train, *data.eval.values()]))
     with console.phase("Compiling"):
         engine = TrainEngine(config, model.architecture, world)
         engine.compile()

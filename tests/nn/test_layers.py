@@ -12,40 +12,25 @@ from mindllm.mesh import Mesh
 from mindllm.nn.decoder import CausalLM
 from mindllm.nn.dropout import hidden_dropout
 from mindllm.nn.embedding import Head, NormHead
-from mindllm.nn.loss import Loss
 from mindllm.nn.masks import AttentionMask
 from mindllm.nn.mlp import MLP
 from mindllm.nn.positions import alibi_slopes
 from mindllm.objectives import LanguageModel
+from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import assign
 from mindllm.runtime.partitioner import PartitionerContext
 from mindllm.training.step_io import dropout_seeds
 from tests.jobs import toy
-from tests.nn.kit import floats, ids, toy_model
-
-
-def loss_of(*settings):
-    spec, ctx = toy_model(*settings)
-    return Loss(spec.output.head, ctx)
-
-
-def test_the_step_loss_weighs_every_target_alike():
-    """One target with loss 4 and nine with loss 1 make 1.3, not the mean of the two means."""
-    rows = [PackedSequence(np.zeros(n, np.int32), np.zeros(n, np.int32), np.array([n])) for n in (1, 9)]
-    batch = collate(rows, toy("data.seq_length=9")[0].data, pad_id=0, divisor=10)
-    total = 0
-    for row, loss in enumerate((4.0, 1.0)):
-        logits = floats([[0, np.log(np.exp(loss) - 1)]] * 9)
-        total += float(loss_of()(logits, Tensor(batch.labels[row]), Tensor(batch.loss_weights[row])))
-    assert total == pytest.approx(1.3)
+from tests.nn.kit import floats, toy_model
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_micro_batches_are_summed_with_the_whole_objective(sharded):
+def test_micro_batches_are_summed_with_the_whole_objective(sharded, monkeypatch):
     config, arch = toy("model.layers=1 model.z_loss=0.5 train.global_batch=2")
     spec, alone = toy_model("model.layers=1 model.z_loss=0.5")
     ctx = PartitionerContext(**vars(replace(alone, micro_batches=2, shard_accumulators=sharded)))
     objective = LanguageModel(arch)
+    monkeypatch.setattr(PartitionerContext, "local_map", BuildContext.local_map)  # a `Morph` runs only in a graph
     inputs = objective.encode(synthetic_batch(config, arch.vocab, step=0, dp_rank=0), ctx)
     each = [float(objective.model(spec, alone)(*(Tensor(column[[i]]) for column in inputs))) for i in range(2)]
     together = ctx.over_micro_batches(objective.model(spec, ctx))(*map(Tensor, inputs))
@@ -95,20 +80,12 @@ def test_alibi_slopes_for_head_counts_that_are_no_power_of_two():
     assert alibi_slopes(40)[20] == pytest.approx(0.0263, abs=1e-4)
 
 
-def test_max_z_loss_and_its_gradient():
-    logits, targets = floats([[1, 5, 2], [9, 0, 0]]), (ids([0, -100]), floats([1, 0]))
-    plain, with_z = loss_of(), loss_of("model.z_loss=2e-4")
-    assert float(with_z(logits, *targets) - plain(logits, *targets)) == pytest.approx(0.005, abs=1e-6)
-    extra = grad(with_z)(logits, *targets) - grad(plain)(logits, *targets)
-    np.testing.assert_allclose(extra.asnumpy(), [[0, 0.002, 0], [0, 0, 0]], atol=1e-7)
-
-
 def test_rows_that_pad_the_vocabulary_get_no_probability():
     spec, ctx = toy_model("model.vocab=5")
     head = Head(spec.output.head, replace(ctx, mesh=Mesh(mp=4), parameters={"head.weight": floats(np.zeros((8, 64)))}))
     logits = head(floats(np.ones((1, 64))))
     assert logits.shape == (1, 8)
-    assert float(Loss(spec.output.head, ctx)(logits, ids([2]), floats([1]))) == pytest.approx(np.log(5))
+    np.testing.assert_array_equal(np.exp(logits.asnumpy()), [[1] * 5 + [0] * 3])
 
 
 def test_dropout_masks_depend_on_seed_step_and_place_alone():

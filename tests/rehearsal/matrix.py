@@ -14,8 +14,15 @@ OPTIONS = {
         "alibi": "model.family=baichuan2 model.position_scheme=alibi model.heads=6 model.hidden=96",
     },
     "dp": {1: "", 2: "parallel.dp=2"},
+    "cp": {"cp1": "", "cp2": "parallel.cp=2"},
     "mp": {"mp1": "", "mp2": "parallel.mp=2", "sequence": "parallel.mp=2 parallel.sequence=true"},
-    "pp": {"pp1": "", "pp2": "parallel.pp=2", "uneven": "parallel.pp=2 model.layers=3"},
+    "pp": {
+        "pp1": "",
+        "pp2": "parallel.pp=2",
+        "uneven": "parallel.pp=2 model.layers=3",
+        "interleaved": "parallel.pp=2 parallel.interleave=2 model.layers=4",
+    },
+    "loss": {"whole": "", "chunked": "parallel.loss_chunks=3"},
     "optimizer": {
         "whole": "",
         "sharded": "parallel.shard_optimizer=true",
@@ -37,7 +44,9 @@ OPTIONS = {
 
 def is_possible(job):
     return not (
-        (job["optimizer"] != "whole" and job["dp"] == 1)
+        (job["optimizer"] != "whole" and job["dp"] == 1 and job["cp"] == "cp1")
+        or (job["cp"] == "cp2" and job["model"] in ("baichuan", "alibi") and job["mp"] != "mp1")  # too few heads
+        or (job["cp"] == "cp2" and job["dp"] == 2 and job["mp"] != "mp1" and job["pp"] != "pp1")  # 16 ranks are slow
         or ((job["optimizer"] == "accumulators" or job["pp"] != "pp1") and job["micro_batches"] == 1)
         or (job["kernels"] == "910" and job["precision"] != "fp16")
     )
@@ -59,5 +68,5 @@ def covering_jobs():
 
 
 def overrides(job):
-    rows = f"train.global_batch={job['dp'] * 2 * job['micro_batches']}"
+    rows = f"train.global_batch={job['dp'] * 2 * (job['micro_batches'] + (job['pp'] == 'interleaved'))}"
     return [rows, *(OPTIONS[name][choice] for name, choice in job.items())]

@@ -29,6 +29,8 @@ SOURCE_FAULTS = {
         "train.precision=bf16 data.packing=false",
         ["needs a one-byte mask of shape (2048, 2048)"],
     ),
+    "samples' ends that fall a token short": ("train.precision=bf16 data.mask=segments", [LOSS, GRADIENT]),
+    "a chunk of the vocabulary taken for all of it": ("parallel.loss_chunks=2", [NORM, GRADIENT]),
     "an overflow seen by one stage only": (
         "parallel.pp=2 model.layers=2 chip=910 train.precision=fp16",
         ["overflowed on rank 0, but ranks [1] did not skip"],

@@ -18,6 +18,8 @@ EVERYTHING = (
     "model.layers=3 train.global_batch=12 train.precision=bf16 data.mask=segments"
 )
 EXPERTS, SEQUENCE = "model.family=gpt_moe", "parallel.sequence=true train.precision=bf16"
+PACKED = "train.precision=bf16 data.mask=segments"  # flash attention takes the samples' ends
+GATHERED = f"model.family=qwen3 model.head_dim=16 model.kv_heads=2 {PACKED}"  # by more than 2, cp must gather the keys
 ADAPTERS = "lora.rank=2 lora.dropout=0.1"
 EXTRAS = {
     "experts-everything": f"{EXPERTS} model.layers=4 model.mtp_depth=1 {EIGHT_CARDS} parallel.ep=2 {SEQUENCE}",
@@ -38,6 +40,17 @@ EXTRAS = {
     "window-band": "model.family=mistral model.sliding_window=5 model.rope_scaling.kind=dynamic model.positions=8 "
     f"model.rope_scaling.factor=4 parallel.mp=2 parallel.dp=2 {SEQUENCE} data.mask=segments data.packing=false",
     "window-packed": "model.family=mistral model.sliding_window=5 parallel.pp=2 train.precision=bf16",
+    "packed-window": f"model.family=mistral model.sliding_window=5 {PACKED} parallel.dp=2 parallel.recompute=full",
+    "gathered-keys": f"{GATHERED} parallel.cp=4 parallel.shard_optimizer=true parallel.recompute=full",
+    "gathered-keys-eight": f"{GATHERED} parallel.dp=2 parallel.cp=2 parallel.mp=2 parallel.sequence=true",
+    "gathered-causal": f"{GATHERED} model.kv_heads=1 parallel.cp=2 data.packing=false parallel.pp=2",
+    "gathered-window": f"{GATHERED} model.kv_heads=1 model.family=mistral model.sliding_window=5 parallel.cp=2",
+    "cp-dynamic-rope": "model.family=llama model.rope_scaling.kind=dynamic model.positions=8 "
+    f"model.rope_scaling.factor=4 parallel.cp=2 {ADAPTERS} lora.targets=all",
+    "cp-latent-dropless": f"{DEEPSEEK} {PACKED} parallel.cp=2 parallel.mp=2 parallel.ep=4 parallel.sequence=true "
+    "model.mtp_depth=1",
+    "chunked-tied": "model.family=gpt2 parallel.pp=2 parallel.loss_chunks=3 model.mtp_depth=1",
+    "large-vocabulary": f"model.vocab=601 model.z_loss=0.01 parallel.mp=2 {SEQUENCE}",
     "mtp-untied": f"model.mtp_depth=2 {EIGHT_CARDS} train.precision=bf16",
     "mtp-plain-head": "model.family=llama model.mtp_depth=2 parallel.pp=2 train.global_batch=4",
     "frozen-beside-sharded": "train.freeze=[embedding.*,layers.*.mlp.*] parallel.dp=2 parallel.shard_optimizer=true",
@@ -87,6 +100,12 @@ def test_eight_cards(settings):
 def test_grouped_keys_and_adapters_split_over_mp():
     model = f"model.family=llama model.kv_heads=2 model.layers=1 {ADAPTERS} lora.targets=[query,value,output,down]"
     assert_matches(model, SEQUENCE, "parallel.mp=2 train.global_batch=2")
+
+
+@pytest.mark.ci
+def test_packed_rows_split_over_cp_with_gathered_keys_and_a_chunked_loss():
+    layout = "parallel.cp=2 parallel.shard_optimizer=true parallel.loss_chunks=2 train.global_batch=4"
+    assert_matches(GATHERED, "model.kv_heads=1 model.layers=1", layout)
 
 
 @pytest.mark.ci

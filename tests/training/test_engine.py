@@ -60,7 +60,7 @@ def whole_batch():
 @pytest.mark.parametrize(
     "settings",
     [
-        "train.micro_batch=4",
+        "train.micro_batch=4 parallel.loss_chunks=3",
         "train.micro_batch=1 data.mask=segments parallel.recompute=full",
         "train.micro_batch=4 train.mode=pynative",
     ],
@@ -188,3 +188,11 @@ def test_under_lora_only_the_adapters_have_optimizer_state_change_and_are_saved(
     state = {f"{kind}.{name}" for kind in ("master", "first_moment", "second_moment") for name in adapters}
     assert {name for name in moved if not name.startswith("control.")} == adapters | state
     assert {name for name in before if name.startswith(("master", "first_moment", "second_moment"))} == state
+
+
+def test_part_of_what_is_fused_can_be_frozen_alone():
+    frozen = {"layers.0.attention.key.weight", "layers.0.mlp_norm.gain"}
+    run = Run(f"train.freeze=[{','.join(sorted(frozen))}] train.micro_batch=8")
+    before = tensors(run.engine.state_dict(), WEIGHTS)
+    after = tensors(run.step(1).slices, WEIGHTS)
+    assert {name for name in before if np.array_equal(before[name], after[name])} == frozen

@@ -14,7 +14,7 @@ SMALL_HOST = {"MS_DEV_RUNTIME_CONF": "input_optimize:false"}  # how the runtime 
 # Relative, on the loss and on the gradient norm. A frozen learning rate exceeds both, as test_put_back.py shows.
 BOUNDS = {"fp32": (1e-5, 1e-5), "fp16": (5e-4, 5e-3), "bf16": (2e-3, 2e-2)}
 WARM_UP = ["optimizer.warmup_steps=6", "train.eval_every=3"]
-FROZEN_RATE = ["parameters left on the host", "the rate read from its own parameter"]
+FROZEN_RATE = ["controls that reach the card only once"]
 
 
 def environment(**variables):

@@ -152,3 +152,21 @@ def test_a_rollback_empties_the_cards_queues_and_follows_the_cpu(launch, on_cpu,
     ours, theirs = launch(*settings, layout), on_cpu(*settings)
     assert any("rollback" in line for line in ours)
     assert_follows(ours, theirs, "fp32")
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        (["parallel.cp=2", "parallel.shard_optimizer=true"], ["parallel.dp=2"]),
+        (["parallel.pp=2"], ["parallel.pp=2", "parallel.interleave=2"]),
+    ],
+    ids=["cp", "interleave"],
+)
+def test_a_checkpoint_moves_to_another_layout_and_back(launch, on_cpu, tmp_path, layouts):
+    job = ["model.layers=4", "train.micro_batch=2", "checkpoint.allow_changes=true"]
+    for steps, layout in zip((2, 4, 6), (*layouts, layouts[0]), strict=True):
+        metrics = launch(*job, f"train.steps={steps}", *layout)
+    assert "Resuming from" in (tmp_path / "cards/logs/worker_0.log").read_text()
+    assert_follows(metrics, on_cpu(*job, "train.steps=6"), "fp32")
+    assert_same_state(tmp_path)

@@ -34,6 +34,10 @@ CASES = {
     "qwen3-dp": f"{QWEN3} parallel.dp=2 parallel.shard_optimizer=true",
     "mistral-band": "model.family=mistral model.sliding_window=5 model.rope_scaling.kind=dynamic model.positions=8 "
     "model.rope_scaling.factor=4 train.precision=bf16 data.mask=segments data.packing=false",
+    "qwen3-packed": f"{QWEN3} parallel.dp=2 train.precision=bf16 data.mask=segments",
+    "qwen3-cp": f"{QWEN3} parallel.cp=2 parallel.shard_optimizer=true parallel.loss_chunks=3",
+    "qwen3-gathered-keys": f"{QWEN3} parallel.cp=4 parallel.shard_optimizer=true parallel.recompute=full "
+    "train.precision=bf16 data.mask=segments parallel.loss_chunks=2",
     "glm4_moe-lora": f"{GLM4_MOE} lora.targets=all parallel.dp=2 train.precision=fp16",
     "qwen2-sequence": f"model.family=qwen2 model.kv_heads=2 {SEQUENCE} train.precision=bf16 chip=910C "
     "data.packing=false data.mask=segments",
