@@ -8,7 +8,7 @@ from mindllm import virtual
 from mindllm.rehearsal.launches import launch_and_compare
 from mindllm.virtual import mc2
 from tests.jobs import toy
-from tests.virtual.kit import trace_of
+from tests.virtual.kit import BOUNDS, trace_of
 
 WIDE = "model.hidden=512 model.ffn=512 model.layers=1"  # MindSpore fuses no product whose inner axis is under 256.
 
@@ -24,4 +24,5 @@ def test_a_job_with_fused_collectives_follows_the_cpu(monkeypatch, tmp_path, seq
     result = launch_and_compare(*job)
     print(f"\n{result.largest}")
     assert result.failure is None
+    assert result.largest["gradient norm"] < BOUNDS["bf16"][1]  # A rehearsal's own bound lets a sum be 5% off.
     assert {call["call"] for call in trace_of(tmp_path)} & mc2.KERNELS.keys() == kernels
