@@ -44,6 +44,7 @@ def translate_data(recipe: Recipe, mode: str) -> None:
     if mode not in TRAINING_MODES:
         return recipe.copy("data.eval", _HELD_OUT)
     {MIND_LOADER: _mindrecord, HF_LOADER: _hugging_face, MEGATRON_LOADER: _megatron}[recipe[f"{LOADER}type"]](recipe)
+    _compressed_mask(recipe)
     if recipe["do_eval"]:
         recipe.copy("data.eval", _HELD_OUT)
         _eval_interval(recipe)
@@ -53,6 +54,21 @@ def translate_data(recipe: Recipe, mode: str) -> None:
 
 def _loader(recipe: Recipe) -> str:
     return recipe.peek(f"{LOADER}type") or MIND_LOADER
+
+
+def _compressed_mask(recipe: Recipe) -> None:
+    """MindFormers takes the ends of samples from a column, which we do not read."""
+    key, remedies = (
+        f"{M}use_eod_attn_mask_compression",
+        {
+            MIND_LOADER: "train_dataset.eod_reset, with eod_token_id",
+            HF_LOADER: f"{LOADER}create_compressed_eod_mask, with a PackingHandler",
+            MEGATRON_LOADER: f"{MEGATRON}create_compressed_eod_mask",
+        },
+    )
+    if recipe[key] and not recipe.translated.values["data"].get("reset_attention_mask"):
+        remedy = f"To keep a row's samples apart, set {remedies[_loader(recipe)]}."
+        recipe.warn(key, f"no `actual_seq_len` column is read, so attention spans the whole row. {remedy}")
 
 
 def _mindrecord(recipe: Recipe) -> None:

@@ -28,6 +28,7 @@ MEGATRON = f"{LOADER}config."
 HANDLER = f"{LOADER}handler."
 ALPACA = f"{HANDLER}AlpacaInstructDataHandler."
 PACKING = f"{HANDLER}PackingHandler."
+PIPELINE = "parallel.pipeline_config."
 FOLDER = "pretrained_model_dir"
 TRAINING_MODES = ("train", "finetune")
 
@@ -35,7 +36,8 @@ Mode = Literal["train", "finetune", "eval", "predict", "export"]
 Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS)]
 FewLayers = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
 Scalar = Annotated[int | float | str, Field(union_mode="left_to_right")]
-ByLayer = Annotated[bool | list[int] | list[object] | dict[str, object], Field(union_mode="left_to_right")]
+_Chosen = Annotated[bool | list[int] | list[list[int]] | list[object], Field(union_mode="left_to_right")]
+ByLayer = Annotated[_Chosen | dict[str, _Chosen] | dict[str, object], Field(union_mode="left_to_right")]
 
 # The family and the position scheme of each model class.
 CLASSES = {
@@ -253,6 +255,12 @@ _DATA = (
     read(f"{ALPACA}tokenizer.{FOLDER}", PathName, "`tokenizer.path`"),
     read(f"{LOADER}{{create_attention_mask create_compressed_eod_mask}}", bool, "`data.reset_attention_mask`", False),
     read("train_dataset.construct_args_key", list[str], "The same, if it lists a mask. It wins over the last row"),
+    read(
+        f"{M}use_eod_attn_mask_compression",
+        bool,
+        "A warning, unless the dataset's keys keep samples apart. Flash attention then takes their lengths",
+        False,
+    ),
     read(f"{M}use_eod_reset", bool, "`data.reset_position_ids`, with HFDataLoader", False),
     read(f"{MEGATRON}data_path", list[str | float], "`data.train`, with the weights"),
     read(f"{LOADER}sizes", Annotated[list[Whole], Field(min_length=1)], "`train.steps`: the first is an epoch's rows"),
@@ -314,21 +322,29 @@ _TRAINING = (
         "0 takes dp from the workers. So does 2 where dp and mp are left out; it searches for no strategy",
         "1",
     ),
-    read("parallel_config.{data_parallel model_parallel pipeline_stage}", Degree, "`parallel.dp`, `mp`, `pp`", 1),
-    read("parallel_config.expert_parallel", Degree, "`parallel.ep`, which divides dp x mp"),
-    read("parallel.full_batch", bool, "Refused if off under mp or pp, with MindDataset and no next row", True),
-    read("parallel.dataset_strategy", object, "Each data-parallel rank reads its own rows"),
     read(
-        f"{M}{{pp_interleave_num virtual_pipeline_model_parallel_size}}",
-        int,
-        "Stages are not interleaved. Above 1, it is refused under a pipeline with `use_legacy: False`",
+        "parallel_config.{data_parallel context_parallel model_parallel pipeline_stage}",
+        Degree,
+        "`parallel.dp`, `cp`, `mp`, `pp`",
         1,
     ),
+    read("parallel_config.expert_parallel", Degree, "`parallel.ep`, which divides dp x cp x mp"),
+    read("parallel.full_batch", bool, "Refused if off under cp, mp or pp, with MindDataset and no next row", True),
+    read("parallel.dataset_strategy", object, "Each data-parallel rank reads its own rows"),
+    read(f"{PIPELINE}pipeline_interleave", bool, "Whether the next row counts", False),
+    read(f"{M}{{pp_interleave_num virtual_pipeline_model_parallel_size}}", Degree, "`parallel.interleave`", 1),
+    read(
+        f"{PIPELINE}pipeline_scheduler",
+        Literal["1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v"],
+        "Each runs as `1f1b`. The others get a warning",
+        "1f1b",
+    ),
+    read("parallel_config.seq_split_num", Count, "A warning, if above 1: rows pass through the stages whole", 1),
     read("parallel.enable_parallel_optimizer", bool, "`parallel.shard_optimizer`", False),
     read(
         "parallel.parallel_optimizer_config.gradient_accumulation_shard",
         bool,
-        "`parallel.shard_accumulators`, but not under a pipeline",
+        "`parallel.shard_accumulators`, with the last row",
         False,
     ),
     read(f"parallel_config.use_seq_parallel {M}use_seq_parallel", bool, "`parallel.sequence`", False),
@@ -362,11 +378,10 @@ _WITHOUT_EFFECT = (
         "the loss is the mean over the target tokens of the global batch",
     ),
     ignored(
-        "parallel.{enable_alltoall search_mode auto_pipeline device_num gradient_fp32_sync pipeline_config "
+        "parallel.{enable_alltoall search_mode auto_pipeline device_num gradient_fp32_sync "
         "pipeline_stages comm_fusion all_reduce_fusion_config parameter_broadcast auto_parallel_search_mode} "
         "parallel.parallel_optimizer_config.{parallel_optimizer_threshold optimizer_weight_shard_size} "
-        "parallel_config.{vocab_emb_dp gradient_aggregation_group mem_coeff optimizer_shard context_parallel_algo "
-        "ulysses_degree_in_cp seq_split_num} "
+        "parallel_config.{vocab_emb_dp gradient_aggregation_group mem_coeff optimizer_shard} "
         "recompute_config.{select_comm_recompute parallel_optimizer_comm_recompute mp_comm_recompute "
         "recompute_slice_activation select_recompute_exclude select_comm_recompute_exclude} "
         + _model(
@@ -377,9 +392,19 @@ _WITHOUT_EFFECT = (
         "the layout alone decides sharding and communication",
     ),
     ignored(
+        f"parallel_config.{{context_parallel_algo ulysses_degree_in_cp}} {M}use_ring_attention",
+        "context parallelism splits the heads, as Ulysses does, and gathers the keys where key heads run out",
+    ),
+    ignored(f"{M}use_attn_mask_compression", "flash attention is given a dense mask only where it needs one"),
+    ignored(
+        "context.ascend_config",
+        "mindllm sets precision and overlaps communication itself. `parallel_speed_up_json_path` is not read, and "
+        "`ascend.mc2` fuses collectives into matmuls",
+    ),
+    ignored(
         f"{M}{{batch_size use_past use_past_shard is_dynamic is_flexible_shape use_kvcache_op use_paged_attention "
         "use_prompt_flash_attention block_size num_blocks pa_block_size pa_num_blocks is_sample_acceleration "
-        "compute_in_2d qkv_concat use_rope_slice use_attn_mask_compression use_eod_attn_mask_compression use_cache "
+        "compute_in_2d qkv_concat use_rope_slice use_cache "
         "use_contiguous_weight_layout_attention use_interleaved_weight_layout_mlp apply_rope_fusion use_fused_rope "
         "bias_swiglu_fusion use_fused_swiglu use_fused_mla moe_grouped_gemm moe_router_fusion moe_permute_fusion "
         "use_fused_ops_topkrouter use_pad_tokens} infer optimizer.use_fused "
@@ -388,7 +413,7 @@ _WITHOUT_EFFECT = (
     ),
     ignored(
         "context.{enable_graph_kernel graph_kernel_flags max_call_depth save_graphs_path runtime_num_threads "
-        "ascend_config memory_optimize_level mempool_block_size variable_memory_max_size enable_compile_cache "
+        "memory_optimize_level mempool_block_size variable_memory_max_size enable_compile_cache "
         "compile_cache_path enable_reduce_precision pynative_synchronize jit_config.infer_boost affinity_cpu_list} "
         "infer_precision_sync",
         "mindllm sets MindSpore's context itself",
@@ -488,8 +513,6 @@ _REFUSED = (
     refused("data_skip_steps", "a resumed run goes on in its data; `train.skip_steps` passes over some"),
     refused(f"{SAVING}{{save_checkpoint_seconds keep_checkpoint_per_n_minutes}}", "saving goes by steps", (0,)),
     refused(f"{SAVING}{{enc_key enc_mode}}", "checkpoints are not encrypted"),
-    refused("parallel_config.context_parallel", "there is no context parallelism", (1,)),
-    refused(f"{M}use_ring_attention", "there is no context parallelism", (False,)),
     refused(f"{M}{{quant quant_config quantization_config}}", "mindllm does not quantise"),
     refused(f"{M}llm_backend modal_type", "mindllm generates text with its own graphs"),
     refused(f"{M}num_beams", "there is no beam search", (1,)),

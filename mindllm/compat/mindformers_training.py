@@ -4,10 +4,12 @@ import math
 import os
 from typing import Any
 
-from mindllm.compat.mindformers_keys import DEEPSEEK, LOADER, MIND_LOADER, OPTIMIZERS, PRECISIONS, SCHEDULES, M
+from mindllm.compat.mindformers_keys import LOADER, MIND_LOADER, OPTIMIZERS, PRECISIONS, SCHEDULES, M
+from mindllm.compat.mindformers_pipeline import translate_pipeline
 from mindllm.compat.recipe import Recipe
+from mindllm.config.cluster import ParallelConfig
 
-_DEGREES = {"dp": "data_parallel", "mp": "model_parallel", "pp": "pipeline_stage"}
+_DEGREES = {"dp": "data_parallel", "cp": "context_parallel", "mp": "model_parallel", "pp": "pipeline_stage"}
 _PARALLEL_MODES = {"0": "data_parallel", "1": "semi_auto_parallel", "2": "auto_parallel"}
 _PARALLEL_MODES["manual_parallel"] = "semi_auto_parallel"  # as recipes for inference call it
 _NODE_CARDS = 8
@@ -15,25 +17,22 @@ _NODE_CARDS = 8
 
 def translate_layout(recipe: Recipe, layers: int | None) -> int:
     """Returns the number of cards."""
-    micro_batch, (dp, mp, pp) = recipe["runner_config.batch_size"], (1, 1, 1)
+    micro_batch, (dp, cp, mp, pp) = recipe["runner_config.batch_size"], (1, 1, 1, 1)
     if recipe["use_parallel"]:
-        micro_batch, (dp, mp, pp) = _degrees(recipe, micro_batch)
+        micro_batch, (dp, cp, mp, pp) = _degrees(recipe, micro_batch)
         micro_batch *= recipe["micro_batch_interleave_num"]
-        for (native, name), degree in zip(_DEGREES.items(), (dp, mp, pp), strict=True):
+        for (native, name), degree in zip(_DEGREES.items(), (dp, cp, mp, pp), strict=True):
             recipe.set(f"parallel.{native}", degree, f"parallel_config.{name}")
         recipe.copy("parallel.ep", "parallel_config.expert_parallel")
-    if mp * pp > 1 and not recipe["parallel.full_batch"] and not _is_fed_by_dp(recipe):
+    if cp * mp * pp > 1 and not recipe["parallel.full_batch"] and not _is_fed_by_dp(recipe):
         recipe.refuse("parallel.full_batch", "ranks that share a model must see the same rows. Set it to True.")
-    chunks = recipe.spelling(f"{M}pp_interleave_num", f"{M}virtual_pipeline_model_parallel_size")
-    if pp > 1 and not recipe["use_legacy"] and recipe[chunks] > 1:
-        recipe.refuse(chunks, "pipeline stages are not interleaved. Set it to 1, and give `offset` one number a stage.")
-    elif pp > 1 and layers and (offset := recipe[f"{M}offset"]):
-        _stages(recipe, offset, layers, pp)
+    if pp > 1:
+        translate_pipeline(recipe, layers, pp)
     count = "parallel_config.micro_batch_num" if pp > 1 else "runner_config.gradient_accumulation_steps"
     recipe.set("train.micro_batch", micro_batch, "runner_config.batch_size")
     source = count if count in recipe else "runner_config.batch_size"
     recipe.set("train.global_batch", micro_batch * dp * recipe[count], source)
-    return dp * mp * pp
+    return dp * cp * mp * pp
 
 
 def translate_training(recipe: Recipe, epoch_rows: tuple[int | None, str]) -> None:
@@ -53,22 +52,23 @@ def translate_training(recipe: Recipe, epoch_rows: tuple[int | None, str]) -> No
     _optimizer(recipe)
 
 
-def _degrees(recipe: Recipe, batch: int) -> tuple[int, tuple[int, int, int]]:
-    """The rows of a data-parallel rank, and dp, mp and pp."""
+def _degrees(recipe: Recipe, batch: int) -> tuple[int, tuple[int, int, int, int]]:
+    """The rows of a data-parallel rank, and dp, cp, mp and pp."""
     key, workers = "parallel.parallel_mode", int(os.environ.get("MS_WORKER_NUM", 0))
     mode = _PARALLEL_MODES.get(recipe[key].lower(), recipe[key].lower())
     if mode == "data_parallel":
-        return batch, (workers or recipe["parallel_config.data_parallel"], 1, 1)
-    dp, mp, pp = (recipe[f"parallel_config.{name}"] for name in _DEGREES.values())
+        return batch, (workers or recipe["parallel_config.data_parallel"], 1, 1, 1)
+    dp, cp, mp, pp = (recipe[f"parallel_config.{name}"] for name in _DEGREES.values())
     if mode == "auto_parallel":
         if dp * mp == 1:  # The search was to find them, and the batch is that of a whole stage.
-            stage = max(workers // pp, 1) if workers else _NODE_CARDS
+            stage = max((workers // pp if workers else _NODE_CARDS) // cp, 1)
             dp = math.gcd(batch, stage)
             batch, mp = batch // dp, stage // dp
-        recipe.warn(key, f"there is no search. The layout is dp {dp} x mp {mp} x pp {pp}; `mindllm plan` ranks others.")
+        layout = ParallelConfig.model_construct(dp=dp, cp=cp, mp=mp, pp=pp).degrees
+        recipe.warn(key, f"there is no search. The layout is {layout}; `mindllm plan` ranks others.")
     elif mode != "semi_auto_parallel":
         recipe.refuse(key, "expected 0 (data parallel), 1 (semi-auto parallel) or 2 (auto parallel).")
-    return batch, (dp, mp, pp)
+    return batch, (dp, cp, mp, pp)
 
 
 def _is_fed_by_dp(recipe: Recipe) -> bool:
@@ -81,33 +81,11 @@ def _sharding(recipe: Recipe) -> None:
     if not recipe["use_parallel"]:
         return
     recipe.copy("parallel.shard_optimizer", "parallel.enable_parallel_optimizer")
-    if recipe["parallel.enable_parallel_optimizer"] and recipe.translated.values["parallel"]["pp"] == 1:
+    if recipe["parallel.enable_parallel_optimizer"]:
         recipe.copy("parallel.shard_accumulators", "parallel.parallel_optimizer_config.gradient_accumulation_shard")
     for key in ("parallel_config.use_seq_parallel", f"{M}use_seq_parallel"):
         if recipe[key]:
             recipe.copy("parallel.sequence", key)
-
-
-def _stages(recipe: Recipe, offset: Any, layers: int, pp: int) -> None:
-    offsets = offset if isinstance(offset, list) else [offset] * pp
-    if isinstance(offsets[0], list):  # a line for each of the interleaved chunks, which are not kept apart here
-        return recipe.warn(f"{M}offset", "stages are not interleaved, so the layers are spread evenly.")
-    if len(offsets) != pp:
-        return recipe.refuse(f"{M}offset", f"give one number, or one for each of the {pp} stages.")
-    # That class counts the modules of multi-token prediction among the last stage's layers.
-    modules = recipe.peek(f"{M}mtp_depth") or 0 if recipe.peek("model.arch.type") == DEEPSEEK else 0
-    share, left = divmod(layers + modules, pp)
-    if sum(offsets) == left:  # from 1.2 on, an offset adds to its stage's even share
-        counts = [share + offset for offset in offsets]
-        counts[-1] -= modules
-    elif not recipe["use_legacy"]:
-        return recipe.refuse(f"{M}offset", f"{pp} stages of {share} layers leave {left}, so it must add up to that.")
-    else:  # before, it moved the number of each layer
-        share = max((layers + 1) // pp, 1)
-        moved = [layer + offsets[min(layer // share, pp - 1)] for layer in range(layers)]
-        stages = [min(max(number // share, 0), pp - 1) for number in moved]
-        counts = [stages.count(stage) for stage in range(pp)]
-    recipe.set("parallel.stage_layers", counts, f"{M}offset")
 
 
 def _length(recipe: Recipe, rows: int | None, key: str) -> int:
@@ -129,10 +107,17 @@ def _recompute(recipe: Recipe) -> None:
     choices = {"recompute_config.recompute": "full", "recompute_config.select_recompute": "selective"}
     for key, kind in (choices | {f"{M}use_select_recompute": "selective"}).items():
         value = recipe[key]
-        if any(value) if isinstance(value, list) else value:
+        if _chooses_any(value):
             if value is not True:
                 recipe.warn(key, f"every layer gets {kind} recomputation, not only the chosen ones.")
             return recipe.set("parallel.recompute", kind, key)
+
+
+def _chooses_any(layers: Any) -> bool:
+    """Counts of layers come by stage, by chunk and stage, or in either way for each operator."""
+    if isinstance(layers, list | dict):
+        return any(map(_chooses_any, layers.values() if isinstance(layers, dict) else layers))
+    return bool(layers)
 
 
 def _optimizer(recipe: Recipe) -> None:

@@ -35,7 +35,10 @@ _ALTERNATIVES = (
 # What other toolkits call our keys.
 _SYNONYMS = {
     "batch_size": "train.global_batch",
+    "chunk_loss_num": "parallel.loss_chunks",
     "context_length": "data.seq_length",
+    "context_parallel": "parallel.cp",
+    "context_parallel_size": "parallel.cp",
     "data_parallel": "parallel.dp",
     "gradient_accumulation_steps": "train.micro_batch",
     "hidden_size": "model.hidden",
@@ -47,10 +50,16 @@ _SYNONYMS = {
     "model_parallel": "parallel.mp",
     "num_heads": "model.heads",
     "num_layers": "model.layers",
+    "pipeline_interleave": "parallel.interleave",
     "pipeline_stage": "parallel.pp",
+    "pp_interleave_num": "parallel.interleave",
     "save_steps": "checkpoint.every",
     "tp": "parallel.mp",
+    "virtual_pipeline": "parallel.interleave",
+    "virtual_pipeline_model_parallel_size": "parallel.interleave",
+    "virtual_stages": "parallel.interleave",
     "vocab_size": "model.vocab",
+    "vpp": "parallel.interleave",
     "warmup_ratio": "optimizer.warmup_fraction",
 }
 _EXPECTED = {

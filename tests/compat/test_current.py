@@ -10,7 +10,7 @@ import pytest
 import mindllm
 from mindllm.cli.scripts import main
 from mindllm.compat import translate
-from mindllm.compat.mindformers_keys import HANDLER, LOADER, MEGATRON, PET
+from mindllm.compat.mindformers_keys import HANDLER, LOADER, MEGATRON, PET, PIPELINE
 from mindllm.config.model import RopeScaling
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
@@ -21,6 +21,9 @@ from tests.data.kit import write_megatron
 pytestmark = pytest.mark.usefixtures("files")
 
 REFERENCES = Path(__file__).parents[1] / "references"
+CP, SCHEDULER = "parallel_config.context_parallel", f"{PIPELINE}pipeline_scheduler"
+CHUNKED = f"{PIPELINE}pipeline_interleave=True {M}pp_interleave_num=2 parallel_config.micro_batch_num=4"
+BOTH = pytest.mark.parametrize("file", ["old.yaml", "new.yaml"])
 OLDER_DEEPSEEK = """\
 use_legacy: True
 callbacks: [{type: TopkBiasBalanceCallback, balance_via_topk_bias: True, topk_bias_update_rate: 0.004}]
@@ -178,6 +181,140 @@ def test_the_layout():
     assert load("use_parallel=True run_mode=predict parallel.parallel_mode=MANUAL_PARALLEL").parallel.mp == 2
 
 
+def on_cluster(settings):
+    """Writes new.yaml, and returns overrides that suit old.yaml too."""
+    write(DEEPSEEK, MEGATRON_DATA)
+    return [
+        "use_parallel=True",
+        "context.device_id=",
+        f"{M}num_layers=12",
+        f"{M}moe_intermediate_size=6",
+        *settings.split(),
+    ]
+
+
+def translated(settings, file="new.yaml"):
+    result = translate(file, on_cluster(settings))
+    return result.config, "\n".join(result.warnings)
+
+
+@BOTH
+def test_context_parallelism_adds_cards_and_no_rows(file):
+    settings = f"{CP}=2 parallel_config.model_parallel=1 parallel_config.micro_batch_num=4"
+    config = mindllm.check(file, on_cluster(settings))["config"]
+    assert [config["parallel"][name] for name in ("dp", "cp", "mp", "pp")] == [2, 2, 1, 2]
+    assert config["train"]["global_batch"] == 2 * 2 * 4
+
+
+def test_context_parallelism_in_the_other_modes(monkeypatch):
+    assert translated(f"{CP}=2 parallel.parallel_mode=0")[0].parallel.cp == 1
+    assert translated(f"{CP}=2 use_parallel=False")[0].parallel.cp == 1
+    monkeypatch.setenv("MS_WORKER_NUM", "16")
+    alone = "parallel_config.data_parallel=1 parallel_config.model_parallel=1"
+    assert "dp 2 x cp 2 x mp 2 x pp 2" in translated(f"{CP}=2 parallel.parallel_mode=2 {alone}")[1]
+    with pytest.raises(UserError, match="must see the same rows"):
+        translated(f"{CP}=2 {alone} parallel_config.pipeline_stage=1 parallel.full_batch=False", "old.yaml")
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("parallel_config.context_parallel_algo=hybrid_cp", "Ulysses"),
+        (f"{M}use_ring_attention=True", "Ulysses"),
+        ("context.ascend_config={parallel_speed_up_json_path: a.json}", "ascend.mc2"),
+    ],
+)
+def test_how_cards_communicate_is_listed_as_ours_to_choose(setting, reason):
+    idle = translate("new.yaml", [*on_cluster(f"{CP}=2"), setting]).without_effect()
+    assert any(reason in text and setting.partition("=")[0] in keys for text, keys in idle.items())
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("settings", "interleave", "layers", "warning"),
+    [
+        ("", 2, None, ""),
+        (f"{M}offset=[[-2,1],[2,-1]]", 2, (1, 4, 5, 2), ""),
+        (f"{M}offset=[[0,1],[0,0]] {M}num_layers=9", 2, (2, 3, 2, 2), ""),
+        (f"{M}offset=[1,-1]", 2, (4, 2, 4, 2), ""),
+        (f"{M}offset=[[-2,1],[2,-1]] {SCHEDULER}=zero_bubble_v", 2, (1, 4, 2, 5), "zero_bubble_v runs as 1F1B"),
+        (f"{M}offset=[[-2,1],[1,0]] parallel_config.micro_batch_num=3", 1, (5, 7), "a multiple of 2, not 3"),
+        (f"{M}offset=[[-3,1],[1,1]]", 2, None, "with no layer"),
+        (f"{M}offset=[1,0] {M}num_layers=13", 2, (4, 3, 4, 2), ""),
+        (f"{M}offset=[[1,-1]] {M}pp_interleave_num=1", 1, (7, 5), ""),
+        (f"{M}offset=[1,-1] {PIPELINE}pipeline_interleave=False", 1, (7, 5), "no effect without"),
+        (f"{M}virtual_pipeline_model_parallel_size=3 {M}pp_interleave_num=", 3, None, ""),
+        ("parallel_config.pipeline_stage=1", 1, None, ""),
+        (f"{SCHEDULER}=1f1b", 2, None, ""),
+        (f"{SCHEDULER}=seqpipe", 2, None, "seqpipe runs as 1F1B"),
+        (f"{SCHEDULER}=seqvpp parallel_config.seq_split_num=4", 2, None, "through the stages whole"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_how_layers_are_dealt_to_chunks(file, settings, interleave, layers, warning):
+    config, said = translated(f"{CHUNKED} {settings}", file)
+    assert (config.parallel.interleave, config.parallel.stage_layers) == (interleave, layers)
+    assert warning in said if warning else not said
+    mindllm.check(file, on_cluster(f"{CHUNKED} {settings}"))
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (f"{M}offset=[[1,0],[0,0]]", "4 chunks of 3 layers leave 0"),
+        (f"{M}offset=[[1,-1]]", "or 2 such lists"),
+        (f"{M}offset=[[1,-1],[0]]", "or 2 such lists"),
+        (f"{M}offset=[[1,0],[0,-1]] {PIPELINE}pipeline_interleave=False", "which are not interleaved"),
+        (f"{M}offset=[[-4,2],[1,1]]", r"offset\): parallel.stage_layers"),
+        (f"{SCHEDULER}=seqpip", "pipeline_scheduler: .*seqpipe"),
+    ],
+)
+def test_a_pipeline_that_mindformers_refuses_too(file, settings, message):
+    with pytest.raises(UserError, match=message):
+        translated(f"{CHUNKED} {settings}", file)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("recompute=[[0,0],[0,0]]", "none"),
+        ("recompute=[[0,0],[1,0]]", "full"),
+        ("select_recompute={'mul':[[0,0],[0,0]]}", "none"),
+        ("select_recompute={'mul':[[0,2],[0,0]]}", "selective"),
+    ],
+)
+def test_recomputation_by_chunk(setting, expected):
+    config, said = translated(f"{CHUNKED} recompute_config.{setting}")
+    assert (config.parallel.recompute, "every layer" in said) == (expected, expected != "none")
+
+
+def test_accumulators_are_sharded_under_a_pipeline():
+    config, _ = translated("parallel.parallel_optimizer_config.gradient_accumulation_shard=True", "old.yaml")
+    assert (config.parallel.pp, config.parallel.shard_accumulators) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "apart"),
+    [("old.yaml", "train_dataset.eod_reset"), ("new.yaml", f"{MEGATRON}create_compressed_eod_mask")],
+)
+def test_a_compressed_mask_that_keeps_no_samples_apart_is_announced(file, apart):
+    compressed = f"{M}use_eod_attn_mask_compression=True"
+    assert f"set {apart}" in translated(compressed, file)[1]
+    config, said = translated(f"{compressed} {apart}=True", file)
+    assert (config.data.isolates_samples, config.data.mask, said) == (True, "segments", "")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("context_parallel", "cp"), ("pp_interleave_num", "interleave"), ("virtual_pipeline_size", "interleave")],
+)
+def test_their_names_in_a_file_of_ours_get_a_hint(theirs, ours):
+    Path("ours.yaml").write_text(f"parallel: {{{theirs}: 2}}")
+    with pytest.raises(UserError, match=f"Did you mean `parallel.{ours}`"):
+        mindllm.load_config("ours.yaml")
+
+
 def test_megatron_data():
     write(DEEPSEEK, MEGATRON_DATA)
     data = load().data
@@ -221,8 +358,6 @@ def test_lora_targets_have_megatrons_names():
         (HF_DATA, f"{LOADER}type=SFTDataLoader {LOADER}one=1", "mindllm has no `SFTDataLoader`"),
         (HF_DATA, f"{M}model_type=", "nothing names the model"),
         (HF_DATA, "pretrained_model_dir=.", "holds no config.json"),
-        (HF_DATA, f"use_parallel=True {M}pp_interleave_num=2 {M}offset=[[1,0],[0,0]]", "not interleaved"),
-        (HF_DATA, "parallel_config.context_parallel=2", "no context parallelism"),
         (HF_DATA, f"use_parallel=True {M}offset=[1,1]", "leave 1, so it must add up to that"),
         (HF_DATA, f"{M}hidden_dropout=0.1", "one rate of dropout"),
         (HF_DATA, f"{M}qk_layernorm=False", "has no such choice"),

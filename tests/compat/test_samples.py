@@ -26,6 +26,7 @@ _MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 8, "head_dim": 128}
 # The config.json of `pretrained_model_dir`, and then as above, with ep in the layout.
 CURRENT = {
     "finetune_qwen2_5_7b_8k.yaml": (None, 7_615_616_512, (4, 1, 2, 1), 64),
+    "finetune_qwen25_14b_128k.yaml": (None, 14_770_033_664, (1, 2, 2, 1), 64),
     "finetune_qwen3.yaml": (_32B, 32_762_123_264, (1, 4, 4, 1), 4),
     "llm_finetune_dense_template.yaml": (_8B, 8_190_735_360, (2, 2, 2, 1), 4),
     "llm_pretrain_moe_template.yaml": (_MOE, 8 * 623_120_640 + 622_331_904, (2, 2, 2, 1), 4),
@@ -57,14 +58,6 @@ def test_the_current_samples_pass_check_and_migrate(name, samples, tmp_path):
     assert [result["parameters"], layout, result["config"]["train"]["global_batch"]] == expected
     mindllm.migrate(path, overrides, out=(out := tmp_path / "ours.yaml"))
     assert mindllm.load_config(out) == mindllm.load_config(path, overrides)
-
-
-def test_the_other_current_sample_is_refused_for_context_parallelism_alone(samples):
-    (path,) = (path for path in (samples / "mindformers-1.8").glob("*.yaml") if path.name not in CURRENT)
-    with pytest.raises(mindllm.UserError) as caught:
-        mindllm.check(path)
-    assert all("no context parallelism" in line for line in str(caught.value).splitlines()[1:])
-    mindllm.load_config(path, ["parallel_config.context_parallel=1", "model.model_config.use_ring_attention=False"])
 
 
 @pytest.mark.prove
