@@ -8,12 +8,23 @@ from mindllm.nn import Layer
 from mindllm.nn.grouped_experts import GroupedExperts
 from mindllm.nn.masks import MASK_VALUE
 from mindllm.nn.mlp import MLP
-from mindllm.runtime._mindspore import SiLU
+from mindllm.runtime._mindspore import SiLU, SumExt
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.dropless import DroplessMoESpec, RouterSpec
 
 _SCORES, _CHOICES = "sp_tokens routes", "sp_tokens choices routes"
 _TINY = 1e-20  # beside a sum of sigmoids, as in DeepSeek's code
+
+
+class Sum(Layer):
+    """Over one axis. On a card `ReduceSum`, like `RealDiv`, takes CANN's older and slower way to launch."""
+
+    def __init__(self, ctx: BuildContext, axes: str, keep_dims: bool = False) -> None:
+        super().__init__()
+        self.sum, self.keep_dims = ctx.op(SumExt(), axes), keep_dims
+
+    def construct(self, x: Tensor, axis: int) -> Tensor:
+        return self.sum(x, (axis,), self.keep_dims, None)
 
 
 class MultiHot(Layer):
@@ -23,7 +34,7 @@ class MultiHot(Layer):
         super().__init__()
         self.ids = Tensor(np.arange(count, dtype=np.int32).reshape(1, 1, -1))
         self.reshape, self.cast = ctx.op(ops.Reshape()), ctx.op(ops.Cast())
-        self.equal, self.sum = ctx.op(ops.Equal(), f"{_CHOICES}, 1 1 routes"), ctx.op(ops.ReduceSum(), _CHOICES)
+        self.equal, self.sum = ctx.op(ops.Equal(), f"{_CHOICES}, 1 1 routes"), Sum(ctx, _CHOICES)
 
     def construct(self, ids: Tensor) -> Tensor:
         return self.sum(self.cast(self.equal(self.reshape(ids, (*ids.shape, 1)), self.ids), ms.float32), 1)
@@ -36,7 +47,7 @@ class GroupLimit(Layer):
         super().__init__()
         self.groups, self.top_groups, by_group = spec.groups, spec.top_groups, "sp_tokens groups routes"
         self.reshape, self.multi_hot = ctx.op(ops.Reshape()), MultiHot(spec.groups, ctx)
-        self.best_experts, self.sum = ctx.op(ops.TopK(), by_group), ctx.op(ops.ReduceSum(), by_group)
+        self.best_experts, self.sum = ctx.op(ops.TopK(), by_group), Sum(ctx, by_group)
         self.best_groups = ctx.op(ops.TopK(), "sp_tokens groups")
         self.plus, self.times = (ctx.op(op(), "sp_tokens groups, ") for op in (ops.Add, ops.Mul))
         self.add = ctx.op(ops.Add(), f"{by_group}, sp_tokens groups 1")
@@ -58,10 +69,10 @@ class RouterStats(Layer):
         self.factor, self.multi_hot = float(spec.experts * spec.top_k), MultiHot(spec.experts, ctx)
         self.reshape, self.gather = ctx.op(ops.Reshape()), ctx.move(f"{_SCORES} -> batch routes")
         self.mask = ctx.op(ops.Mul(), f"{_SCORES}, sp_tokens 1")
-        self.sum_piece = ctx.op(ops.ReduceSum(), "sp_tokens seq routes")
-        self.sum_pieces = ctx.op(ops.ReduceSum(), "batch seq routes")
-        self.sum = ctx.op(ops.ReduceSum(keep_dims=True), "batch routes")
-        self.mul, self.div = (ctx.op(op(), "batch routes, batch routes") for op in (ops.Mul, ops.RealDiv))
+        self.sum_piece = Sum(ctx, "sp_tokens seq routes")
+        self.sum_pieces = Sum(ctx, "batch seq routes")
+        self.sum = Sum(ctx, "batch routes", keep_dims=True)
+        self.mul, self.div = (ctx.op(op(), "batch routes, batch routes") for op in (ops.Mul, ops.Div))
         self.times, self.at_least = (ctx.op(op(), "batch routes, ") for op in (ops.Mul, ops.Maximum))
         self.concat = ctx.op(ops.Concat(1), "batch stats, batch stats")
 
@@ -91,9 +102,9 @@ class TopKRouter(Layer):
         self.add_bias, self.best = ctx.op(ops.Add(), f"{_SCORES}, routes"), ctx.op(ops.TopK(), _SCORES)
         self.group_limit = GroupLimit(spec, ctx) if spec.limits_groups else None
         self.pick = ctx.op(ops.GatherD(), f"{_SCORES}, sp_tokens choices")
-        self.sum = ctx.op(ops.ReduceSum(keep_dims=True), _SCORES)
+        self.sum = Sum(ctx, _SCORES, keep_dims=True)
         self.plus, self.times = (ctx.op(op(), f"{_SCORES}, ") for op in (ops.Add, ops.Mul))
-        self.div, self.mul = (ctx.op(op(), f"{_SCORES}, sp_tokens 1") for op in (ops.RealDiv, ops.Mul))
+        self.div, self.mul = (ctx.op(op(), f"{_SCORES}, sp_tokens 1") for op in (ops.Div, ops.Mul))
         self.stats = RouterStats(spec, ctx)
 
     def normalized(self, scores: Tensor) -> Tensor:

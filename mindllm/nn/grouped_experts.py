@@ -56,13 +56,13 @@ class AllToAllDispatcher(LocalDispatcher):
         self.to_host, self.permute, self.unpermute = ops.MoveTo(), MoeTokenPermute(), MoeTokenUnpermute()
 
     def rows_by_rank(self, counts: Tensor) -> Tensor:
-        return self.to_host(ops.cast(ops.reduce_sum(counts, 1), ms.int64), "CPU", True)
+        return self.to_host(ops.cast(mint.sum(counts, 1), ms.int64), "CPU", True)
 
     def plan(self, counts: Tensor) -> tuple[Tensor, Tensors]:
         leaving = ops.reshape(counts, (self.ep, -1))
         arriving = self.swap_counts(leaving)
         experts = mint.repeat_interleave(self.own_experts, ops.cast(ops.reshape(arriving, (-1,)), ms.int64))
-        return ops.reduce_sum(arriving, 0), (self.rows_by_rank(leaving), self.rows_by_rank(arriving), experts)
+        return mint.sum(arriving, 0), (self.rows_by_rank(leaving), self.rows_by_rank(arriving), experts)
 
     def dispatch(self, rows: Tensor, route: Tensors) -> tuple[Tensor, Tensors]:
         leaving, arriving, experts = route

@@ -49,9 +49,11 @@ class VocabChunk(Layer):
     def construct(self, x: Tensor, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's log-sum-exp, largest logit and logits at `ids` in a row; the largest's place; the softmax."""
         logits = self.logits(x, weight)
-        probs, (best, largest), (places, is_own) = self.probs(logits), self.largest(logits), self.find(ids)
+        (best, largest), (places, is_own) = self.largest(logits), self.find(ids)
+        picked = _wide(self.pick(logits, 1, places)) * is_own
+        probs = self.probs(ops.depend(logits, (largest, picked)))  # last, so that the logits are freed before it
         log_sum = _wide(largest) - ops.log(self.pick(probs, 1, best))  # That probability cannot underflow.
-        return ops.concat((log_sum, _wide(largest), _wide(self.pick(logits, 1, places)) * is_own), 1), best, probs
+        return ops.concat((log_sum, _wide(largest), picked), 1), best, probs
 
 
 class LinearCrossEntropy(Layer):

@@ -29,6 +29,7 @@ RmsNorm = auto_generate.RmsNorm
 RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU
 SplitWithSize = auto_generate.SplitWithSize
+SumExt = auto_generate.SumExt
 Swiglu = auto_generate.Swiglu
 SwigluGrad = auto_generate.SwigluGrad
 Switch = ms.ops.functional.switch

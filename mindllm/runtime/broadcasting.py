@@ -14,7 +14,7 @@ from mindspore import Tensor, nn, ops
 Arithmetic = Callable[[Tensor, Tensor], Tensor]
 Tile = Callable[[Tensor, tuple[int, ...]], Tensor]
 
-BROADCASTING = (ops.Add, ops.Sub, ops.Mul, ops.RealDiv)
+BROADCASTING = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.RealDiv)
 
 
 @ops.constexpr
