@@ -238,7 +238,7 @@ def test_how_cards_communicate_is_listed_as_ours_to_choose(setting, reason):
         (f"{M}offset=[[0,1],[0,0]] {M}num_layers=9", 2, (2, 3, 2, 2), ""),
         (f"{M}offset=[1,-1]", 2, (4, 2, 4, 2), ""),
         (f"{M}offset=[[-2,1],[2,-1]] {SCHEDULER}=zero_bubble_v", 2, (1, 4, 2, 5), "zero_bubble_v runs as 1F1B"),
-        (f"{M}offset=[[-2,1],[1,0]] parallel_config.micro_batch_num=3", 1, (5, 7), "a multiple of 2, not 3"),
+        (f"{M}offset=[[-2,0],[1,1]] parallel_config.micro_batch_num=3", 1, (5, 7), "a multiple of 2, not 3"),
         (f"{M}offset=[[-3,1],[1,1]]", 2, None, "with no layer"),
         (f"{M}offset=[1,0] {M}num_layers=13", 2, (4, 3, 4, 2), ""),
         (f"{M}offset=[[1,-1]] {M}pp_interleave_num=1", 1, (7, 5), ""),
@@ -307,7 +307,7 @@ def test_a_compressed_mask_that_keeps_no_samples_apart_is_announced(file, apart)
 
 @pytest.mark.parametrize(
     ("theirs", "ours"),
-    [("context_parallel", "cp"), ("pp_interleave_num", "interleave"), ("virtual_pipeline_size", "interleave")],
+    [("context_parallel", "cp"), ("vpp", "interleave"), ("virtual_pipeline_size", "interleave")],
 )
 def test_their_names_in_a_file_of_ours_get_a_hint(theirs, ours):
     Path("ours.yaml").write_text(f"parallel: {{{theirs}: 2}}")
