@@ -75,6 +75,7 @@ class Examination:
 
         def trial(kernel: str) -> list[RankTrial]:
             switches = {name: name == kernel for name in FusedConfig.model_fields}
+            switches["flash_attention"] |= switches["varlen_attention"]  # of which that is a form
             return run_trial(changed(config, ascend={"fused": switches}), arch, self.folder / kernel)
 
         plain = trial("plain")[0].steps

@@ -11,7 +11,7 @@ from mindllm.planning.chips import Chip
 from mindllm.virtual.libraries import ALONE, PRELOAD, PYTHON_PACKAGES, cann_folder
 
 _TRIED_MINDSPORE = ">=2.7,<2.11"
-_LARGEST_COUNTED = 4096  # bytes: enough for a step's counters and conditions
+_LARGEST_COUNTED = 2**20  # bytes: enough for a step's counters, conditions and samples' ends
 
 
 def why_untried() -> str | None:

@@ -123,6 +123,11 @@ int aclDestroyIntArray(Handle *handle) { return delete handle, 0; }
 int aclDestroyBoolArray(Handle *handle) { return delete handle, 0; }
 size_t aclDataTypeSize(int dtype) { return size_of(dtype); }
 
+// MindSpore calls these around an operator whose plan it does not keep, such as flash attention over packed samples.
+int InitHugeMemThreadLocal() { return 0; }
+void UnInitHugeMemThreadLocal() {}
+void ReleaseHugeMem() {}
+
 int aclSetAclOpExecutorRepeatable(Executor *executor) { return executor->repeatable = true, 0; }
 int aclDestroyAclOpExecutor(Executor *executor) { return delete executor, 0; }
 int aclSetTensorAddr(Executor *, size_t, Tensor *tensor, void *address) {
