@@ -1,4 +1,4 @@
-"""Fits the planner's three efficiencies to published Ascend speeds, and gives its errors on rows left out of the fit.
+"""Fits the planner's four constants to published Ascend speeds, and gives its errors on rows left out of the fit.
 
 Each row is costed as mindllm would run the publisher's layout, though another toolkit made the speed.
 """
@@ -60,33 +60,65 @@ PUBLISHED = [
 ]
 
 
-def layout_of(row):
-    (family, size), (dp, mp, pp) = row.model.split(), row.mesh
+class Record(NamedTuple):
+    """One of MindSpeed-LLM's, none of which is in the fit. With no layout to go by, the planner's best stands in."""
+
+    model: str
+    chip: str
+    cards: int
+    length: int
+    global_batch: int  # assumed
+    speed: float  # tokens a second a card
+
+
+# The speeds for Atlas A3 name no unit of hardware. They are halved, since one die's peak could not give the first.
+RECORDS = [
+    Record("llama 7b", ATLAS_900_A2, 8, 4096, 64, 4672),
+    Record("baichuan2 13b", ATLAS_900_A2, 8, 4096, 64, 1754),
+    Record("qwen3 8b", "910C", 16, 4096, 128, 7617 / 2),
+    Record("qwen3_moe 30b-a3b", ATLAS_900_A2, 16, 4096, 128, 2318),
+    Record("deepseek_v3 671b", "910C", 512, 4096, 4096, 915 / 2),
+    Record("qwen3 32b", "910C", 128, 262144, 8, 1436 / 2),
+    Record("qwen3_moe 30b-a3b", "910C", 128, 262144, 8, 3775 / 2),
+]
+
+
+def planner_of(row, more):
+    family, size = row.model.split()
     settings = (
-        f"model.family={family} model.size={size} chip={row.chip} data.seq_length={row.length} data.packing=false "
-        f"data.mask=segments train.precision=fp16 train.micro_batch={row.micro_batch} "
-        f"train.global_batch={row.global_batch} parallel.dp={dp} parallel.mp={mp} parallel.pp={pp} "
-        f"parallel.shard_optimizer=true {row.options}"
+        f"model.family={family} model.size={size} chip={row.chip} data.seq_length={row.length} data.mask=segments "
+        f"train.global_batch={row.global_batch} {more}"
     )
     config, _ = with_overrides(Config(), settings.split())
-    return Planner(config, resolve_architecture(config.model, lora=config.lora), find_chip(row.chip)).estimate(config)
+    return Planner(config, resolve_architecture(config.model, lora=config.lora), find_chip(row.chip))
+
+
+def layout_of(row):
+    dp, mp, pp = row.mesh
+    planner = planner_of(
+        row,
+        f"data.packing=false train.precision=fp16 train.micro_batch={row.micro_batch} parallel.dp={dp} "
+        f"parallel.mp={mp} parallel.pp={pp} parallel.shard_optimizer=true parallel.loss_chunks=1 {row.options}",
+    )
+    return planner.estimate(planner.config)
 
 
 LAYOUTS = {row: layout_of(row) for row in PUBLISHED}
 
 
 def speed(row, efficiency):
-    config, chip, stages = LAYOUTS[row].config, LAYOUTS[row].chip, LAYOUTS[row].stages
-    return row.global_batch * row.length / config.parallel.cards / step_seconds(config, stages, chip, efficiency).total
+    layout = LAYOUTS[row]
+    seconds = step_seconds(layout.run, layout.stages, layout.chip, efficiency).total
+    return row.global_batch * row.length / layout.config.parallel.cards / seconds
 
 
 def fit(rows):
-    """The least squares of the logarithms of the ratios. Only the links can pass their peak, by overlapping."""
+    """The least squares of the logarithms of the ratios. No rate can pass its peak."""
 
     def misses(values):
         return [np.log(speed(row, Efficiency(*values)) / row.speed) for row in rows]
 
-    return Efficiency(*least_squares(misses, [0.5] * 3, bounds=(0.01, [1, 1, np.inf])).x)
+    return Efficiency(*least_squares(misses, [0.5, 0.5, 0.5, 10], bounds=(0.01, [1, 1, 1, np.inf]), x_scale="jac").x)
 
 
 def left_out_errors(group):
@@ -118,6 +150,12 @@ def main():
         ("A flat share of the peak, one model left out", flat_rate_errors()),
     ):
         print(f"{name}: median {statistics.median(map(abs, found)):.1%}, worst {max(map(abs, found)):.0%}")
+    print("\n| Model | Cards | Tokens | Published | Estimate for the best layout | Error |")
+    print("|---|---|---|---|---|---|")
+    for record in RECORDS:
+        best = planner_of(record, "train.precision=bf16").rank(record.cards)[0].tokens_per_second / record.cards
+        job = f"{record.model} | {record.cards} x {record.chip} | {record.length}"
+        print(f"| {job} | {record.speed:,.0f} | {best:,.0f} | {best / record.speed - 1:+.0%} |")
 
 
 if __name__ == "__main__":

@@ -171,9 +171,3 @@ class Mesh:
         counts = self.stage_layers or [even + (place in favoured) for place in places]
         spans = pairwise(accumulate(counts, initial=0))
         return [Chunk(*place, range(*span)) for place, span in zip(places, spans, strict=True)]
-
-    def stages(self, layers: int) -> list[range]:
-        """As many layers as each stage has, numbered as if its chunks were consecutive."""
-        chunks = self.chunks(layers)
-        counts = [sum(len(chunk.layers) for chunk in chunks[stage :: self.pp]) for stage in range(self.pp)]
-        return [range(*span) for span in pairwise(accumulate(counts, initial=0))]

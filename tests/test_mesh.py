@@ -26,7 +26,7 @@ def test_an_unknown_axis_is_an_error():
     [(32, Mesh(pp=3), [11, 11, 10]), (42, Mesh(pp=4), [10, 11, 11, 10]), (5, Mesh(pp=2, stage_layers=(1, 4)), [1, 4])],
 )
 def test_stages_share_the_layers(layers, mesh, counts):
-    stages = mesh.stages(layers)
+    stages = [chunk.layers for chunk in mesh.chunks(layers)]
     assert [len(stage) for stage in stages] == counts
     assert [layer for stage in stages for layer in stage] == list(range(layers))
 

@@ -119,6 +119,7 @@ def plan(
     if out is not None:
         storage.write_new(out, _as_yaml(best))
 
+    remedies = planner.single_changes() if own and not own.fits else []
     fitting = f"{len(layouts)} layouts fit" if len(layouts) > 1 else "1 layout fits"
     changes = report.overrides(given, best)
     lines = [
@@ -127,6 +128,7 @@ def plan(
         f"{fitting} {1 - HEADROOM:.0%} of a {pool_bytes(settings, card) / GIB:g} GiB pool"
         + (f"; these are the best {_SHOWN}" if len(layouts) > _SHOWN else ""),
         report.table(layouts[:_SHOWN], own),
+        *(f"One change makes it fit: {report.overrides(settings, layout.config)}" for layout in remedies[:1]),
         f"The best: {changes or 'as configured'}",
         *([f"It is written to {out}"] if out is not None else []),
         *notes,
@@ -135,6 +137,7 @@ def plan(
         "\n".join(lines),
         layouts=[report.as_json(layout) for layout in layouts],
         configured=own and report.as_json(own),
+        single_changes=[report.overrides(settings, layout.config) for layout in remedies],
         chip=card.model_dump() | {"sources": dict(card.sources)},
         out=None if out is None else str(out),
         notes=notes,

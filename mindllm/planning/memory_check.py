@@ -9,7 +9,7 @@ from mindllm.planning.checks import Issue
 from mindllm.planning.chips import Chip, find_chip
 from mindllm.planning.estimate import GIB, HEADROOM, Memory, pool_bytes
 from mindllm.planning.report import overrides
-from mindllm.planning.search import Planner, with_layout
+from mindllm.planning.search import Layout, Planner, with_layout
 from mindllm.spec.architecture import Architecture
 
 _log = logging.getLogger(__name__)
@@ -36,6 +36,11 @@ def warn_if_tight(config: Config, arch: Architecture, chip: Chip) -> Memory:
     """The estimate for the fullest card, with a warning if it leaves too little of the pool."""
     planner, pool = Planner(config, arch, chip), pool_bytes(config, chip)
     layout = planner.estimate(config)
+    if layout.run.loss_chunks > 1 and not config.parallel.loss_chunks:
+        chunks = layout.run.loss_chunks
+        _log.info(
+            "To make room on the card, the loss takes the vocabulary in %d chunks (parallel.loss_chunks).", chunks
+        )
     if not layout.fits:
         peak = layout.memory.peak
         verdict = "will probably run" if peak > pool else f"leaves under {HEADROOM:.0%} for fragmentation, and may run"
@@ -77,18 +82,23 @@ def other_remedies(config: Config) -> str:
 
 
 def suggestions(planner: Planner) -> str:
-    """The fastest layouts that fit the config's cards, or else more of them."""
-    config = planner.config
+    """The single changes that make the config fit, and then the fastest layouts on its cards, or else on more."""
+    config, changes = planner.config, planner.single_changes()
+    first = _listed("One change makes it fit:", config, changes) + "\n  " if changes else ""
     cards = config.parallel.cards
-    layouts = planner.rank(cards) or planner.on_more_cards(cards)
+    layouts = planner.rank(cards) or ([] if changes else planner.on_more_cards(cards))
     if not layouts:
-        return f"No layout fits, even on more cards: {other_remedies(config)}."
+        return first.rstrip() or f"No layout fits, even on more cards: {other_remedies(config)}."
     needed = layouts[0].config.parallel.cards
     heading = (
         "These layouts fit" if needed == cards else f"No layout fits {counted(cards, 'card')}, but these fit {needed}"
     )
+    return first + _listed(f"{heading}; `mindllm plan --cards {needed}` compares them:", config, layouts)
+
+
+def _listed(heading: str, config: Config, layouts: list[Layout]) -> str:
     lines = [
         f"{overrides(config, layout.config)}  (about {layout.memory.peak / GIB:.0f} GiB)"
         for layout in layouts[:_SUGGESTIONS]
     ]
-    return "\n    ".join([f"{heading}; `mindllm plan --cards {needed}` compares them:", *lines])
+    return "\n    ".join([heading, *lines])

@@ -1,27 +1,28 @@
-"""From counts to seconds. It has three constants, fitted to published speeds by `benchmarks/planner_fit.py`."""
+"""From counts to seconds. It has four constants, fitted to published speeds by `benchmarks/planner_fit.py`."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mindllm.config.cluster import ParallelConfig
-from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip
 from mindllm.planning.estimate import StageEstimate
-from mindllm.spec.cost import OpCounts, ring
+from mindllm.spec.cost import AXES, OpCounts, ring
+from mindllm.spec.execution import Execution
 
 
 class Efficiency(NamedTuple):
-    """The share of each of a chip's peak rates that a step sees."""
+    """The share of each of a chip's peak rates that a step sees, and what a kernel takes beyond its work."""
 
     matmul: float
     memory: float
-    links: float  # no overlap with computing is modelled, so this holds whatever overlap there was
+    links: float
+    launch_us: float = 0
 
 
-FITTED = Efficiency(matmul=0.70, memory=0.73, links=0.83)
+FITTED = Efficiency(matmul=0.62, memory=0.90, links=0.77, launch_us=12.5)
+_WEIGHT_GRADIENTS = 1 / 3  # of the products, and all that can run beside a collective over mp
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Seconds:
     """One optimizer step, as the busiest stage spends it."""
 
     matmul: float  # with flash attention
-    operators: float
-    communication: float
+    operators: float  # with every launch
+    communication: float  # that is exposed
     bubble: float  # waiting for the other stages
 
     @property
@@ -46,41 +47,65 @@ class Busy(NamedTuple):
     communication: float
 
 
-def timer(config: Config, chip: Chip, efficiency: Efficiency = FITTED) -> Callable[[OpCounts], Busy]:
-    """What turns counts into seconds in this layout."""
-    rates = link_rates(config.parallel, chip)
+def timer(run: Execution, chip: Chip, efficiency: Efficiency = FITTED) -> Callable[[OpCounts, OpCounts], Busy]:
+    """What turns counts into seconds in this layout. Collectives overlap only with the products of `beside`."""
+    rates = link_rates(run.mesh, chip)
     # A chip with no rate in fp32 can only multiply in fp16.
-    tflops = (chip.fp32_tflops or chip.tflops) if config.train.precision == "fp32" else chip.tflops
+    tflops = (chip.fp32_tflops or chip.tflops) if run.precision == "fp32" else chip.tflops
+    flops = tflops * 1e12 * efficiency.matmul
+    # Flash attention skips the masked half of its count, and is taken to run the rest at half the rate.
+    # With gathered keys, all wait for the rank with the last queries, of whose scores the least are masked.
+    attention = 2 - 1 / run.mesh.cp_gather
 
-    def parts(work: OpCounts) -> Busy:
-        # Flash attention skips the masked half of its count, and is taken to run the rest at half the rate.
+    def parts(work: OpCounts, beside: OpCounts) -> Busy:
+        exposed, room = 0.0, (beside.matmul + attention * beside.attention) / flops
+        for axis, size in work.sent.items():
+            rate = rates[axis] * 1e9 * efficiency.links
+            hidden = min(
+                work.overlapping(axis) / rate, beside.matmul / flops * _WEIGHT_GRADIENTS if axis == "mp" else room
+            )
+            exposed, room = exposed + size / rate - hidden, room - hidden
         return Busy(
-            (work.matmul + work.attention) / (tflops * 1e12 * efficiency.matmul),
-            work.traffic / (chip.memory_gbps * 1e9 * efficiency.memory),
-            sum(size / rates[axis] for axis, size in work.sent.items() if size) / (1e9 * efficiency.links),
+            (work.matmul + attention * work.attention) / flops,
+            work.traffic / (chip.memory_gbps * 1e9 * efficiency.memory) + work.launches * efficiency.launch_us / 1e6,
+            exposed,
         )
 
     return parts
 
 
-def step_seconds(config: Config, stages: list[StageEstimate], chip: Chip, efficiency: Efficiency = FITTED) -> Seconds:
-    """One micro-batch passes through every stage, and the others follow at the pace of the slowest."""
-    parts = timer(config, chip, efficiency)
-    each = [sum(parts(stage.each)) for stage in stages]
-    total = sum(each) + (config.accumulation - 1) * max(each) + max(sum(parts(stage.once)) for stage in stages)
-    busiest = max((parts(stage.counts) for stage in stages), key=sum)
+def stage_seconds(
+    run: Execution, stages: list[StageEstimate], chip: Chip, efficiency: Efficiency = FITTED
+) -> list[tuple[Busy, Busy]]:
+    """For each stage, those of one micro-batch and of the whole step."""
+    parts, seconds = timer(run, chip, efficiency), []
+    for stage in stages:
+        # Weights are gathered in the first forward pass, and gradients are summed in the last backward pass.
+        each, with_update = parts(stage.each, stage.each), parts(stage.each + stage.once, stage.each)
+        whole = Busy(*(last + (stage.micro_batches - 1) * other for last, other in zip(with_update, each, strict=True)))
+        seconds.append((each, whole))
+    return seconds
+
+
+def step_seconds(run: Execution, stages: list[StageEstimate], chip: Chip, efficiency: Efficiency = FITTED) -> Seconds:
+    """The slowest stage sets the pace, and waits while one chunk of each other stage takes a micro-batch."""
+    seconds, count = stage_seconds(run, stages, chip, efficiency), run.micro_batches
+    each, once = [sum(one) for one, _ in seconds], [sum(whole) - count * sum(one) for one, whole in seconds]
+    total = count * max(each) + (sum(each) - max(each)) / run.mesh.interleave + max(once)
+    busiest = max((whole for _, whole in seconds), key=sum)
     return Seconds(*busiest, bubble=max(total - sum(busiest), 0) if len(stages) > 1 else 0)
 
 
-def link_rates(parallel: ParallelConfig, chip: Chip) -> dict[str, float]:
+def link_rates(mesh: Mesh, chip: Chip) -> dict[str, float]:
     """The GB/s at which a rank sends within its group along each mesh axis that has one."""
-    mesh = Mesh.of(parallel)
-    rates = {"pp": chip.link_gbps if parallel.cards <= chip.linked_cards else chip.network_gbps}
-    for axis in ("mp", "ep", "edp", "dp", "folded_ep", "folded_edp"):
-        size, stride = (mesh.dp_cp, mesh.mp) if axis == "dp" else (getattr(mesh, axis), mesh.stride(axis))
-        near = math.gcd(size, chip.linked_cards // stride) if chip.linked_cards % stride == 0 else 1
-        if size > 1:
-            rates[axis] = (_all_to_all_rate if axis in ("ep", "folded_ep") else _ring_rate)(size, near, chip)
+    rates = {"pp": chip.link_gbps if mesh.size <= chip.linked_cards else chip.network_gbps}
+    for axis in (axis for axis in AXES if axis != "pp"):
+        along = "dp_cp" if axis == "dp" else axis
+        if (size := getattr(mesh, along)) > 1:
+            stride = mesh.stride(along)
+            near = math.gcd(size, chip.linked_cards // stride) if chip.linked_cards % stride == 0 else 1
+            rate = _all_to_all_rate if axis in ("ep", "folded_ep", "cp_ulysses") else _ring_rate
+            rates[axis] = rate(size, near, chip)
     return {"dp": rates.get("mp", math.inf), **rates}  # even with no dp, mp sums the gradients of what it copies
 
 

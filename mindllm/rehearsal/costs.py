@@ -12,6 +12,7 @@ from mindllm.mesh import Mesh
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import EVEN_LOADS, GIB, HEADROOM, Memory, pool_bytes
 from mindllm.planning.kernels import execution
+from mindllm.planning.search import with_loss_chunks
 from mindllm.planning.timing import Busy, timer
 from mindllm.rehearsal.back_end import BackEndCost, run_rank, why_no_cards
 from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
@@ -99,11 +100,12 @@ def compile_report(config: Config, arch: Architecture, out: Path, *, back_end: b
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"{out}: cannot make this folder ({error.strerror}); choose another with --out") from error
-    config = changed(config, train={"mode": "graph"})
+    # The loss's chunks are chosen here, as the back end runs with a larger pool.
+    config = changed(with_loss_chunks(config, arch, chip), train={"mode": "graph"})
     with console.phase(f"Compiling {counted(parallel.pp, 'stage')} at full size"):
         compiled = compile_ranks(config, arch, range(0, parallel.cards, Mesh.of(parallel).stage_size), out=out)
     with console.phase("Counting"):
-        ranks = [rank_cost(config, stage, rank) for stage, rank in enumerate(compiled)]
+        ranks = [rank_cost(config, arch, stage, rank) for stage, rank in enumerate(compiled)]
     notes = [*execution(config, arch, chip).kernels.notices, *host.rehearsal_notes()]
     if arch.is_dropless and parallel.ep > 1:
         notes.append(EVEN_LOADS)
@@ -132,19 +134,25 @@ def _with_back_end(
     return [replace(rank, back_end=cost) for rank, cost in zip(ranks, costs, strict=True)], note
 
 
-def rank_cost(config: Config, stage: int, compiled: CompiledRank) -> RankCost:
+def rank_cost(config: Config, arch: Architecture, stage: int, compiled: CompiledRank) -> RankCost:
     check_graph(compiled, compiled.step)
     calls = unroll(compiled.step, config.accumulation)
     limit = pool_bytes(config, find_chip(config.chip))
     counts = count(calls, config.parallel, config.data.seq_length)
-    return RankCost(compiled.world.rank, stage, counts, peak_memory(calls), limit, _seconds(config, counts))
+    return RankCost(compiled.world.rank, stage, counts, peak_memory(calls), limit, _seconds(config, arch, counts))
 
 
-def _seconds(config: Config, counts: GraphCounts) -> Busy:
-    sent: Counter[str] = Counter()
-    over = "folded_ep" if any(operator == "AlltoAllV" for operator, _ in counts.sent_bytes) else "ep"
-    for (operator, group), size in (+counts.sent_bytes).items():  # a group over several axes is as slow as its first
-        axis = group.split()[0].replace("cp", "dp")
-        sent[over if operator.startswith("AlltoAll") and config.parallel.ep > 1 else axis] += size
+def _seconds(config: Config, arch: Architecture, counts: GraphCounts) -> Busy:
+    """The graph shows neither launches nor overlap, so all communication is charged."""
+    chip = find_chip(config.chip)
+    run, sent = execution(config, arch, chip), Counter[str]()
+    experts = "folded_ep" if arch.is_dropless else "ep"
+    for (operator, group), size in (+counts.sent_bytes).items():
+        if operator.startswith("AlltoAll"):
+            is_ulysses = group == "cp" and operator == "AlltoAll"
+            axis = "cp_ulysses" if is_ulysses else experts if run.mesh.ep > 1 else group.split()[0]
+        else:  # a group over several axes is as slow as its first
+            axis = group.split()[0]
+        sent["dp" if axis == "cp" else axis] += size
     work = OpCounts(counts.matmul_flops, counts.attention_flops, counts.traffic_bytes, **sent)
-    return timer(config, find_chip(config.chip))(work)
+    return timer(run, chip)(work, work)

@@ -176,13 +176,23 @@ def count(calls: list[Call], parallel: ParallelConfig, seq_length: int) -> Graph
             q, k, v = (operand.shape for operand in operands[:3])
             # The backward pass computes the scores again.
             widths = 3 * k[-1] + 2 * v[-1] if node.operator.endswith("Grad") else k[-1] + v[-1]
-            counts.attention_flops += 2 * math.prod(q[:-1]) * seq_length * widths
+            counts.attention_flops += 2 * math.prod(q[:-1]) * seq_length * widths  # as if no row were packed
         elif node.operator in COMMUNICATION:
             if node.operator != "Receive":
                 counts.sent_bytes[node.operator, _group_name(node, parallel)] += _sent(node, operands[0], call.type)
         else:
-            counts.traffic_bytes += sum(tensor.bytes for tensor in (*call.reads, *call.writes))
+            counts.traffic_bytes += _moved(call)
     return counts
+
+
+def _moved(call: Call) -> int:
+    operator, operands = call.node.operator, call.operand_types
+    if operator == "GatherD":  # This and the scatter touch only the entries that they are given.
+        return operands[2].bytes + 2 * call.type.bytes
+    if operator == "InplaceScatterAdd":
+        return operands[2].bytes + 3 * operands[3].bytes
+    overwrites = operator in ("InplaceCopy", "InplaceZero")
+    return sum(tensor.bytes for tensor in (call.reads if overwrites else (*call.reads, *call.writes)))
 
 
 def _sent(node: Node, operand: TensorType, result: TensorType) -> int:

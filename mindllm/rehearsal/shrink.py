@@ -14,6 +14,7 @@ from mindllm.mesh import Mesh
 from mindllm.planning.checks import ep_ranks, is_partitionable
 from mindllm.planning.chips import find_chip
 from mindllm.planning.kernels import execution
+from mindllm.planning.search import with_loss_chunks
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import ALIBI_ROWS
@@ -33,6 +34,7 @@ def changed(settings: Settings, **changes: Any) -> Settings:
 
 def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tuple[Config, Architecture, list[str]]:
     """The small job, and a note for each thing in which it differs from the real one."""
+    config = with_loss_chunks(config, arch, find_chip(config.chip))
     parallel = _layout(config.parallel, arch, max_cards)
     kernels = execution(config, arch, find_chip(config.chip)).kernels
     sizes: dict[str, Any] = decoder_spec(arch).shrunk(

@@ -45,19 +45,22 @@ class _Compiled(Fields):
 class _Layout(_Stage):
     parallel: ParallelConfig
     micro_batch: int
+    loss_chunks: int = 1
     stages: list[_Stage] = Field(min_length=1, max_length=MAX_LAYERS)
 
     @property
     def label(self) -> str:
         own = self.parallel
-        mesh = " × ".join(f"{axis} {size}" for axis in ("dp", "mp", "pp") if (size := getattr(own, axis)) > 1)
+        mesh = " × ".join(f"{axis} {size}" for axis in ("dp", "cp", "mp", "pp") if (size := getattr(own, axis)) > 1)
         options = {
             f"ep {own.ep}": own.ep > 1,
+            f"interleave {own.interleave}": own.interleave > 1,
             f"micro-batch {self.micro_batch}": True,
             "sequence": own.sequence,
             f"{own.recompute} recompute": own.recompute != "none",
             "optimizer shards": own.shard_optimizer,
             "accumulator shards": own.shard_accumulators,
+            "chunked loss": self.loss_chunks > 1,
         }
         return ", ".join([mesh or "one card", *(option for option, is_on in options.items() if is_on)])
 

@@ -11,6 +11,7 @@ from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip
 from mindllm.planning.kernels import execution
+from mindllm.planning.search import with_loss_chunks
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.placement import Shard, shards
@@ -51,7 +52,7 @@ class World:
 
     def build_context(self, config: Config, arch: Architecture) -> "BuildContext":
         """What this rank's cells are built from, with the model's parameters."""
-        run = execution(config, arch, self.chip)
+        run = execution(with_loss_chunks(config, arch, self.chip), arch, self.chip)
         run = run if self.holds_shards else replace(run, mesh=Mesh())
         place = {"rank": self._mesh_rank, "workers": self.size // run.mesh.size}
         return self.context_type().of(decoder_spec(arch, config.train.freeze), run, seed=config.seed, **place)

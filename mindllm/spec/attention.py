@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mindllm.config.model import RopeScaling
 from mindllm.mesh import Mesh
-from mindllm.spec.cost import Cost, CostContext, OpCounts
+from mindllm.spec.cost import Cost, CostContext, OpCounts, ring
 from mindllm.spec.linear import LinearSpec, NormSpec, column_parallel_cost, column_parallel_saves_input, fused_params
 from mindllm.spec.params import Dim, ParamSpec
 
@@ -57,39 +57,54 @@ class CoreAttentionSpec:
         """With the output layer."""
         heads = self._local_heads(c)
         queries, mixed = c.tokens * heads * self.head_dim, c.tokens * heads * self.value_dim
-        keys_and_values = (queries + mixed) * self.kv_heads // self.heads
+        own = (queries + mixed) * self.kv_heads // self.heads
+        keys_and_values = own * c.mesh.cp_gather
         operands = queries + keys_and_values + mixed
         scoring, mixing = (2 * size * c.run.seq_length for size in (queries, mixed))  # FLOPs
         if c.kernels.flash_attention:
             saved = c.itemsize * operands + _FLASH_STATISTICS * c.tokens * heads
             gradients = c.itemsize * (operands + self._bias_size(c))  # the kernel makes the bias's too
-            forward, backward = OpCounts(attention=scoring + mixing), OpCounts(attention=3 * scoring + 2 * mixing)
+            forward = OpCounts(attention=scoring + mixing, launches=1)
+            backward = OpCounts(attention=3 * scoring + 2 * mixing, launches=1)
             cost = c.passes(forward, backward, saved, gradients)
         else:
-            flops = OpCounts(scoring + mixing)
+            flops = OpCounts(scoring + mixing, launches=2)
             core = c.kernel("scale", queries) + c.kernel("copy", operands)
             core += c.passes(flops, flops * 2, c.itemsize * (queries + keys_and_values))
             core += self._softmax_cost(c)
             core += c.save(mixed * self.output.saves_input(c, f"{prefix}output."))
             cost = c.recomputed("selective", core, queries + keys_and_values)
+        cost += self._whole_rows_cost(c, queries + own + mixed, own)
+        if c.mesh.cp_ulysses > 1:  # what comes back is a copy of the result
+            cost += c.save(mixed * self.output.saves_input(c, f"{prefix}output."))
         return cost + self.output.row_parallel_cost(c, f"{prefix}output.", recomputed=c.mesh.mp == 1)
+
+    def _whole_rows_cost(self, c: CostContext, exchanged: int, keys_and_values: int) -> Cost:
+        """Context parallelism's all-to-alls, and its all-gather."""
+        ulysses, gather = c.mesh.cp_ulysses, c.mesh.cp_gather
+        sent = OpCounts(cp_ulysses=exchanged * ring(ulysses), cp_gather=keys_and_values * (gather - 1))
+        return c.collective(sent * c.itemsize) + c.kernel("exchange", exchanged * (ulysses > 1))
 
     def mask_cost(self, c: CostContext) -> Cost:
         """Of the mask and the bias, which a stage makes once for all its blocks."""
         form = "flash" if c.kernels.flash_attention else "plain"
-        cost, entries, bias = Cost(), c.tokens * c.run.seq_length, self._bias_size(c)
-        if c.run.isolates_samples or not c.kernels.flash_attention:
+        cost, entries, bias = Cost(), c.run.micro_batch_size * c.run.seq_length**2, self._bias_size(c)
+        if c.run.has_dense_mask:
             cost = c.kernel(f"mask_from_{c.run.mask}", entries) + c.kernel(f"{form}_mask", entries)
         if c.kernels.bounded_alibi:
-            return cost + c.kernel("bounded_distances", bias // self._local_heads(c)) + c.kernel("bounded_alibi", bias)
+            return (
+                cost
+                + c.kernel("bounded_distances", c.run.alibi_rows * c.run.seq_length)
+                + c.kernel("bounded_alibi", bias)
+            )
         return cost + c.kernel(f"{form}_alibi", bias)
 
     def _softmax_cost(self, c: CostContext) -> Cost:
-        mask = c.tokens * c.run.seq_length
-        scores = mask * self._local_heads(c)
+        mask = c.run.micro_batch_size * c.run.seq_length**2
+        scores = mask * self._local_heads(c) // c.mesh.cp
         cost = c.passes(OpCounts(traffic=4 * mask), OpCounts())
         if self.alibi:
-            cost += c.passes(OpCounts(traffic=8 * scores + 4 * self._bias_size(c)), OpCounts())
+            cost += c.passes(OpCounts(traffic=8 * scores + 4 * self._bias_size(c), launches=1), OpCounts())
         cost += c.kernel("softmax", scores) + c.dropout(self.dropout, scores)
         return cost + c.save(scores * (c.requires_grad and (c.itemsize < 4 or self.dropout > 0)))
 
@@ -97,7 +112,7 @@ class CoreAttentionSpec:
         return self.heads // c.mesh.shards("heads")
 
     def _bias_size(self, c: CostContext) -> int:
-        return self._local_heads(c) * c.run.alibi_rows * c.run.seq_length if self.alibi else 0
+        return self.heads // c.mesh.shards("cp_heads") * c.run.alibi_rows * c.run.seq_length if self.alibi else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +158,8 @@ class AttentionSpec(CoreAttentionSpec):
             cost += self.qk_norm.cost(c, f"{prefix}query_norm.", size=queries)
             cost += self.qk_norm.cost(c, f"{prefix}key_norm.", size=keys)
         if self.rope:
-            cost += self.rope.cost(c, (queries + keys) * self.rope.head_dim // self.head_dim)
+            for size in (queries, keys):
+                cost += self.rope.cost(c, size * self.rope.head_dim // self.head_dim)
             cost += c.kernel("partial_rope", (queries + keys) * (self.rope.head_dim < self.head_dim))
         return cost + self.core_cost(c, prefix)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mindllm.mesh import Mesh
-from mindllm.spec.cost import Cost, CostContext, OpCounts, ring, summing
+from mindllm.spec.cost import Cost, CostContext, OpCounts, ring
 from mindllm.spec.mlp import MLPSpec
 from mindllm.spec.params import Dim, ParamSpec, TensorSpec
 
@@ -88,16 +88,15 @@ class DroplessMoESpec:
         cost = self.router.cost(c, f"{prefix}router.") + self._experts_cost(c, f"{prefix}experts.")
         if self.shared:
             cost += self.shared.cost(c, f"{prefix}shared.") + c.kernel("add", c.hidden_states).never_recomputed()
-        sums = summing(2 + bool(self.shared)) * c.hidden_states * input_grad
-        return cost + Cost(OpCounts(traffic=c.itemsize * sums))
+        return cost + c.summed(2 + bool(self.shared), c.hidden_states * input_grad)
 
     def _experts_cost(self, c: CostContext, prefix: str) -> Cost:
         w, ep, hidden = c.itemsize, c.mesh.ep, self.router.hidden.size
         rows = (c.sp_tokens + self.filler_tokens) * self.router.top_k
         routed, units = w * rows * hidden, rows * self.ffn  # bytes, and elements
         each, is_trained = rows // (self.router.experts // ep), c.params[f"{prefix}up.weight"].trained
-        exchange = OpCounts(traffic=2 * routed * (ep > 1), folded_ep=routed * ring(ep))
-        permute = OpCounts(traffic=3 * routed // self.router.top_k + routed)
+        exchange = OpCounts(traffic=2 * routed * (ep > 1), launches=3 * (ep > 1), folded_ep=routed * ring(ep))
+        permute = OpCounts(traffic=3 * routed // self.router.top_k + routed, launches=5)
         cost = c.passes(permute + exchange, permute + exchange, routed * is_trained, routed)
         cost += c.matmul(f"{prefix}up.weight", each, c.requires_grad)
         cost += c.kernel("fused_swiglu", units) + c.save(units * is_trained)

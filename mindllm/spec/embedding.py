@@ -45,7 +45,7 @@ class EmbeddingSpec:
 def _look_up_cost(c: CostContext, name: str, outputs: int) -> Cost:
     table = c.params[name]
     c.requires_grad |= table.trained
-    moved = OpCounts(traffic=c.itemsize * (table.size + outputs))
+    moved = OpCounts(traffic=c.itemsize * (table.size + outputs), launches=1)
     cost = c.passes(moved, moved * table.trained, 0, c.itemsize * table.size * table.trained)
     return cost + c.kernel("sum_repeats", c.hidden_states * table.trained)
 
@@ -72,20 +72,44 @@ class HeadSpec:
         return run.precision != "fp16" and rows // run.loss_chunks > 3 * self.hidden.size
 
     def saves_input(self, c: CostContext) -> bool:
-        return c.params[self.weight].trained and not c.sequence_parallel
+        return (c.params[self.weight].trained or c.run.loss_chunks > 1) and not c.sequence_parallel
 
     def cost(self, c: CostContext, is_repeat: bool = False) -> Cost:
         weight = c.params[self.weight]
-        logits, cost = c.tokens * weight.rows, c.all_gather(c.itemsize, saved=weight.trained)
+        cost = c.all_gather(c.itemsize, saved=weight.trained or c.run.loss_chunks > 1)
         if self.kind == "normalized":
             kernel = c.kernel_costs["fused_norm_head" if c.kernels.rms_norm else "norm_head"]
             made = 0 if is_repeat else weight.size  # a repeat shares the first one's normalized weight
-            forward, backward = kernel.forward * made, kernel.backward * weight.size * weight.trained
+            forward = OpCounts(traffic=kernel.forward * made, launches=kernel.launches[0])
+            backward = OpCounts(traffic=kernel.backward * weight.size, launches=kernel.launches[1]) * weight.trained
             saved = (kernel.saved if weight.trained else c.itemsize) * made
-            cost += c.passes(OpCounts(traffic=forward), OpCounts(traffic=backward), saved, kernel.scratch * weight.size)
-        cost += c.matmul(self.weight, c.tokens, c.requires_grad)
-        if weight.rows * c.mesh.shards("vocab") > self.vocab.size:
-            cost += c.kernel("padding", logits)
-        if self.z_loss:
-            cost += c.kernel("z_loss", logits)
-        return cost + c.kernel("one_hot_loss" if c.kernels.one_hot else "loss", logits)
+            cost += c.passes(forward, backward, saved, kernel.scratch * weight.size)
+        return cost + self._loss_cost(c)
+
+    def _loss_cost(self, c: CostContext) -> Cost:
+        weight, w, chunks = c.params[self.weight], c.itemsize, c.run.loss_chunks
+        logits, rows = c.tokens * weight.rows / chunks, weight.rows
+        is_padded, scales_states = (
+            rows * c.mesh.shards("vocab") > self.vocab.size,
+            self.scales_hidden_states(c.run, rows),
+        )
+        product = c.matmul(self.weight, c.tokens, c.requires_grad)
+        softmax = c.kernel("logits", logits) + c.kernel("padding", logits * is_padded)
+        chunk = softmax + c.kernel("loss", logits) + c.kernel("z_loss", bool(self.z_loss))
+        chunk += c.kernel("one_hot_term", logits * c.kernels.one_hot * (1 + bool(self.z_loss)))
+        chunk += c.kernel("scale_logits", logits * (not scales_states))
+        counts = (
+            product.counts._replace(launches=0) + (chunk.counts + OpCounts(launches=product.counts.launches)) * chunks
+        )
+        # The gradient of the hidden states is widened to be scaled or summed.
+        widened = (w + 4) * (chunks + 1) * (scales_states or chunks > 1) * (w < 4 or scales_states)
+        of_states = widened + 12 * (chunks - 1) + (8 + 2 * w * (w < 4)) * chunks * scales_states * weight.trained
+        counts += OpCounts(traffic=of_states * c.gathered + (4 - w) * logits * chunks * is_padded)
+        # The logits, their copy in fp32 and its softmax.
+        alive, gradient = (8 + w * (w < 4 and not is_padded)) * logits, product.peak_bytes
+        if chunks == 1:
+            return Cost(counts, saved_bytes=4 * logits, peak_bytes=max(alive, w * logits + gradient))
+        # Each pass cuts a copy of the weight into chunks, and the backward pass joins their gradients.
+        copies = OpCounts(traffic=2 * w * weight.size, launches=1) * (2 + weight.trained)
+        counts += copies + product.recompute._replace(launches=chunks) + softmax.recompute * chunks
+        return Cost(counts, peak_bytes=max(alive + w * weight.size + 4 * c.gathered, 2 * gradient))

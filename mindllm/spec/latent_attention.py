@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mindllm.mesh import Mesh
 from mindllm.spec.attention import CoreAttentionSpec, RopeSpec
-from mindllm.spec.cost import Cost, CostContext, OpCounts, summing
+from mindllm.spec.cost import Cost, CostContext
 from mindllm.spec.linear import LinearSpec, NormSpec, column_parallel_cost, column_parallel_saves_input
 from mindllm.spec.params import ParamSpec
 
@@ -58,7 +58,7 @@ class LatentAttentionSpec(CoreAttentionSpec):
         input_grad, rows = c.requires_grad, c.tokens * self._local_heads(c)
         queries = {f"{prefix}query.": self.query, f"{prefix}query_rope.": self.query_rope}
         keys = {f"{prefix}key.": self.key, f"{prefix}value.": self.value}
-        cost = Cost(OpCounts(traffic=c.itemsize * summing(3) * c.hidden_states * input_grad))
+        cost = c.summed(3, c.hidden_states * input_grad)
         for name, down in self._downs(prefix).items():
             is_saved = column_parallel_saves_input(c, keys if down is self.kv_down else queries)
             cost += down.replicated_cost(c, f"{name}_down.", input_grad)

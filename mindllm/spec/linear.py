@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mindllm.config.model import Lora
-from mindllm.spec.cost import Cost, CostContext, OpCounts, summing
+from mindllm.spec.cost import Cost, CostContext, OpCounts
 from mindllm.spec.params import Dim, ParamSpec
 
 
@@ -58,7 +58,7 @@ class LinearSpec:
         input_grad, inputs = c.requires_grad, c.tokens * self.inputs.size // c.mesh.shards(self.inputs.axis)
         cost = c.matmul(f"{prefix}weight", c.tokens, input_grad) + c.reduce()
         extras = self.adapter_and_bias_cost(c, prefix, input_grad, c.tokens, c.sp_tokens)
-        sums = Cost(OpCounts(traffic=c.itemsize * summing(1 + bool(self.lora)) * inputs * input_grad))
+        sums = c.summed(1 + bool(self.lora), inputs * input_grad)
         return (cost if recomputed else cost.never_recomputed()) + extras + sums
 
     def adapter_and_bias_cost(self, c: CostContext, prefix: str, input_grad: bool, before: int, after: int) -> Cost:
@@ -70,7 +70,7 @@ class LinearSpec:
                     before * self.inputs.size // c.mesh.shards(self.inputs.axis),
                     c.kernel_costs["dropout"],
                 )
-                forward = OpCounts(traffic=dropout.forward * inputs)
+                forward = OpCounts(traffic=dropout.forward * inputs, launches=dropout.launches[0])
                 saved = (c.itemsize + dropout.saved * input_grad) * inputs
                 cost = Cost(forward + OpCounts(traffic=dropout.backward * inputs * input_grad), forward, saved, saved)
             cost += c.matmul(f"{prefix}lora_a", before, input_grad) + c.matmul(f"{prefix}lora_b", after, True)
@@ -104,8 +104,7 @@ def column_parallel_cost(c: CostContext, linears: Mapping[str, LinearSpec]) -> C
         cost += c.matmul(f"{prefix}weight", c.tokens, input_grad)
         cost += linear.adapter_and_bias_cost(c, prefix, input_grad, c.sp_tokens, c.tokens)
     adapters = sum(linear.lora is not None for linear in linears.values())
+    width *= input_grad
     if c.sequence_parallel:
-        sums = summing(len(linears)) * c.tokens + summing(1 + adapters) * c.sp_tokens
-    else:
-        sums = summing(len(linears) + adapters) * c.tokens
-    return cost + Cost(OpCounts(traffic=c.itemsize * sums * width * input_grad))
+        return cost + c.summed(len(linears), c.tokens * width) + c.summed(1 + adapters, c.sp_tokens * width)
+    return cost + c.summed(len(linears) + adapters, c.tokens * width)

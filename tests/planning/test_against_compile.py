@@ -41,6 +41,11 @@ LAYOUTS = {
     "partial_rope": ("glm4_moe 106b-a12b", (2, 4, 1), 2, f"{SELECTIVE} parallel.ep=8 {ONE_DENSE} model.mtp_depth=1"),
     "window": ("mistral 7b-v0.1", (2, 2, 1), 2, "data.seq_length=8192 model.layers=2"),
     "further_tokens": ("llama 8b", (2, 1, 2), 4, f"{SHARDED} model.mtp_depth=1"),
+    "ulysses": ("qwen3 8b", (1, 2, 1), 1, f"{SHARDED} {SEQUENCE} parallel.cp=4 data.seq_length=16384 model.layers=2"),
+    "gathered_keys": ("qwen2 7b", (1, 1, 1), 2, f"{SHARDED} {FULL} parallel.cp=8 data.seq_length=32768 model.layers=2"),
+    "interleaved": ("llama 1.1b", (2, 1, 2), 8, f"{SHARDED} parallel.interleave=2"),
+    "chunked_loss": ("qwen3 8b", (8, 1, 1), 8, f"{SHARDED} parallel.loss_chunks=8 data.seq_length=8192 model.layers=2"),
+    "staged_shards": ("llama 7b", (2, 1, 2), 4, f"{SHARDED} parallel.shard_accumulators=true model.layers=2"),
 }
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from mindllm.api.checking import plan
-from mindllm.config.cluster import ParallelConfig
 from mindllm.errors import UserError
+from mindllm.mesh import Mesh
 from mindllm.planning import check_layout
 from mindllm.planning.chips import CHIPS_VARIABLE, chip_of_soc, find_chip, known_chips
 from mindllm.planning.timing import link_rates, timer
 from mindllm.spec.cost import OpCounts
+from mindllm.spec.execution import Execution
 from tests.jobs import toy
 
 FIGURES = ["memory_gb", "pool_gb", "tflops", "fp32_tflops", "memory_gbps", "linked_cards", "link_gbps", "network_gbps"]
@@ -74,18 +75,19 @@ def test_a_bare_910b_is_not_taken_for_the_first_generation():
 def test_the_first_generation_has_no_rate_in_fp32_and_is_still_timed():
     config, chip = toy("train.precision=fp32")[0], find_chip("910A")
     assert chip.fp32_tflops is None
-    assert timer(config, chip)(OpCounts(matmul=1e12)).matmul > 0
+    work = OpCounts(matmul=1e12)
+    assert timer(Execution(precision=config.train.precision, seq_length=16), chip)(work, work).matmul > 0
 
 
 def test_sixteen_dies_share_a_server_and_its_switches():
     def rate(chip, **mesh):
-        return link_rates(ParallelConfig(**mesh), find_chip(chip))["mp"]
+        return link_rates(Mesh(**mesh), find_chip(chip))["mp"]
 
     assert rate("910C", mp=2) == pytest.approx(196) == rate("910C", mp=16)
     assert rate("910C", mp=32) < 196
     assert (rate("910B2", mp=2), rate("910B2", mp=8)) == pytest.approx((28, 196))
     assert rate("910B2", mp=16) < 196
-    assert link_rates(ParallelConfig(dp=16, ep=16), find_chip("910C"))["ep"] == pytest.approx(196)
+    assert link_rates(Mesh(dp=16, ep=16), find_chip("910C"))["ep"] == pytest.approx(196)
 
 
 def test_what_the_runtime_offers_follows_a_corrected_memory(correct):

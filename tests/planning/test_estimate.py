@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from mindllm.mesh import Mesh
 from mindllm.planning import check_layout
 from mindllm.planning.chips import find_chip
-from mindllm.planning.estimate import Estimator
+from mindllm.planning.estimate import in_flight
+from mindllm.planning.search import Planner
 from mindllm.spec.cost import Cost
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.placement import shards
@@ -21,7 +22,7 @@ BLOCK, HEAD, TOKENS = 4 * 64 * 64 + 3 * 64 * 96, 64 * 64, 8 * 16
 
 def stages(*settings):
     config, arch = toy(LLAMA, *settings)
-    return Estimator(config, arch, find_chip(config.chip)).stages(config)
+    return Planner(config, arch, find_chip(config.chip)).estimate(config).stages
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,7 @@ def stages(*settings):
         ("parallel.recompute=full", 3 * (4 * BLOCK + HEAD) + 4 * (BLOCK - 64 * 96)),  # nothing reads `down`'s result
         ("train.freeze=[layers.*,head.*]", 2 * (4 * BLOCK + HEAD)),
         ("train.freeze=[embedding.*,layers.*,final_norm.*]", 4 * BLOCK + 2 * HEAD),
+        ("parallel.loss_chunks=4", 3 * (4 * BLOCK + HEAD) + HEAD),
         ("model.mtp_depth=1", 3 * (5 * BLOCK + 2 * HEAD + 2 * 64 * 64)),
     ],
 )
@@ -41,8 +43,15 @@ def test_a_weight_costs_two_flops_a_token_for_each_product_that_is_needed(settin
 def test_a_stage_keeps_one_micro_batch_for_itself_and_each_later_stage():
     _, second, third, _ = stages("parallel.pp=4 train.micro_batch=1 data.seq_length=4096 data.mask=segments")
     flash = 64 * 4 + 2 * 4 * 64  # statistics, and q, k, v and the output
-    kept = 4096 * (4096 + flash + 2 * (4 * 64 + 3 * 96))  # the mask; each norm's two sides; gate, up and their product
+    kept = 4096 * (flash + 2 * (4 * 64 + 3 * 96))  # each norm's two sides; gate, up and their product
     assert second.memory.transient - third.memory.transient == pytest.approx(kept, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("stage", "micro_batches", "held"), [(0, 8, [7, 4]), (1, 8, [5, 4]), (3, 8, [4, 1]), (0, 4, [4, 4])]
+)
+def test_an_interleaved_stage_holds_the_chunks_of_its_warm_up(stage, micro_batches, held):
+    assert in_flight(Mesh(pp=4, interleave=2), stage, micro_batches) == held
 
 
 @settings(max_examples=60)
@@ -67,7 +76,7 @@ def test_the_state_is_that_of_the_shards_which_each_rank_loads(family, mesh, opt
     options = sorted(option for option in options if family == "gpt_moe" or ".ep=" not in option)
     config, arch = toy(f"model.family={family} model.layers=7 train.precision=fp16", layout, *options)
     assume(not check_layout(config, arch))
-    for index, stage in enumerate(Estimator(config, arch, find_chip("910B2")).stages(config)):
+    for index, stage in enumerate(Planner(config, arch, find_chip("910B2")).estimate(config).stages):
         held = shards(decoder_spec(arch, config.train.freeze), Mesh.of(config.parallel), index * dp * mp)
         assert stage.memory.weights == 2 * sum(math.prod(shard.shape) for shard in held)
         assert stage.memory.optimizer == 12 * sum(math.prod(shard.shape) for shard in held if shard.param.trained)

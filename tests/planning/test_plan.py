@@ -53,20 +53,38 @@ def test_the_text_gives_the_best_as_overrides_beside_the_layout_of_the_config():
     assert again["configured"] == result["layouts"][0] and "The best: as configured" in str(again)
 
 
-def test_no_layout_that_the_search_skips_is_faster():
-    config = seven_b("train.global_batch=16")
+@pytest.mark.parametrize("settings", ["train.global_batch=16", "train.global_batch=4 data.seq_length=32768"])
+def test_no_layout_that_the_search_skips_is_faster(settings):
+    config = seven_b(settings)
     arch = resolve_architecture(config.model)
     planner, speeds = Planner(config, arch, find_chip("910B2")), []
     flags, sizes = [False, True], [1, 2, 4, 8]
-    for mp, pp, rows, sequence, shard, recompute in itertools.product(
-        sizes, [1, 2], [*sizes, 16], flags, flags, ["none", "selective", "full"]
+    for cp, mp, (pp, interleave), rows, sequence, shards, recompute in itertools.product(
+        sizes, sizes, [(1, 1), (2, 1), (2, 4)], [*sizes, 16], flags, range(3), ["none", "selective", "full"]
     ):
-        if mp * pp <= 8:
-            keys = {"sequence": sequence, "shard_optimizer": shard, "recompute": recompute}
-            layout = planner.estimate(with_layout(config, ParallelConfig(dp=8 // mp // pp, mp=mp, pp=pp, **keys), rows))
-            if planner.is_valid(layout.config.parallel, rows) and layout.fits:
-                speeds.append(layout.tokens_per_second)
+        if cp * mp * pp <= 8 and config.data.seq_length // cp >= 2048:
+            keys = {"sequence": sequence, "shard_optimizer": shards > 0, "shard_accumulators": shards > 1}
+            degrees = {"dp": 8 // (cp * mp * pp), "cp": cp, "mp": mp, "pp": pp, "interleave": interleave}
+            parallel = ParallelConfig(**degrees, **keys, recompute=recompute)
+            if planner.is_valid(parallel, rows) and (one := planner.estimate(with_layout(config, parallel, rows))).fits:
+                speeds.append(one.tokens_per_second)
     assert planner.rank(8)[0].tokens_per_second >= max(speeds)
+
+
+def test_one_long_row_is_split_by_cp_and_a_deep_pipeline_is_interleaved():
+    long_row = seven_b("model.family=qwen2 data.seq_length=131072 train.global_batch=1")
+    assert plan(long_row, cards=16)["layouts"][0]["parallel"]["cp"] > 1  # It has only four key heads.
+    layouts = [layout["parallel"] for layout in plan(seven_b("train.global_batch=16"), cards=8)["layouts"]]
+    assert next(found for found in layouts if found["pp"] == 4)["interleave"] > 1
+
+
+def test_a_layout_that_does_not_fit_is_told_the_single_changes_that_would():
+    config = seven_b("parallel.dp=8 parallel.shard_optimizer=true train.global_batch=32")
+    result = plan(config)
+    assert not result["configured"]["fits"] and "parallel.recompute=full" in result["single_changes"]
+    assert f"One change makes it fit: {result['single_changes'][0]}" in str(result)
+    for change in result["single_changes"]:
+        assert " " not in change and check(config, [change])["peak_memory_bytes"] <= 0.9 * 58 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -88,8 +106,8 @@ def test_every_layout_listed_passes_the_checks(settings):
 
 def test_a_large_head_gets_a_short_last_stage():
     layouts = plan(seven_b("model.family=bloom model.size=7b1 train.global_batch=64"), cards=8)["layouts"]
-    counts = {(found["mp"], found["pp"]): found["stage_layers"] for found in (each["parallel"] for each in layouts)}
-    assert counts[4, 2] == [17, 13]  # the head has the weights of five layers
+    (found,) = (each["parallel"] for each in layouts if [each["parallel"][key] for key in ("mp", "pp")] == [4, 2])
+    assert [sum(found["stage_layers"][stage::2]) for stage in (0, 1)] == [17, 13]  # the head is worth five layers
 
 
 @pytest.mark.parametrize(
@@ -116,7 +134,8 @@ def test_unsharded_state_is_refused_with_layouts_that_pass(cards, caplog):
     config = seven_b(f"parallel.dp={cards}")
     with pytest.raises(UserError, match=r"112\.0 GB on a card \(16 bytes for each") as refusal:
         check(config)
-    assert len(suggested(str(refusal.value))) == 3
+    change, _, layouts = str(refusal.value).partition("mindllm plan")
+    assert suggested(change) == [["parallel.shard_optimizer=true"]] * (cards > 1) and len(suggested(layouts)) == 3
     for overrides in suggested(str(refusal.value)):
         assert check(config, overrides)["config"]["parallel"]["dp"] <= 8
     assert not caplog.records

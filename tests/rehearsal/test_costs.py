@@ -23,8 +23,12 @@ def bytes_sent(config, arch, stage):
     parallel, micro_batches = config.parallel, config.accumulation
     first, last = stage == 0, stage == parallel.pp - 1
     width = 4 if config.train.precision == "fp32" else 2
-    stream = config.micro_batch * config.data.seq_length * arch.hidden * width
-    layers = len(Mesh.of(parallel).stages(arch.layers)[stage])
+    mesh, tokens = (
+        Mesh.of(parallel).for_heads(arch.kv_heads),
+        config.micro_batch * config.data.seq_length // parallel.cp,
+    )
+    stream = tokens * arch.hidden * width
+    layers = sum(len(chunk.layers) for chunk in mesh.chunks(arch.layers) if chunk.stage == stage)
 
     def ring(size):
         return (size - 1) / size
@@ -32,17 +36,24 @@ def bytes_sent(config, arch, stage):
     again = 2 if parallel.sequence and parallel.recompute == "full" else 0
     ends = 2 * (first + last) if parallel.sequence else 4 * first
     over_mp = micro_batches * ring(parallel.mp) * stream * ((8 + again) * layers + ends)
-    over_pp = micro_batches * stream / (parallel.mp if parallel.sequence else 1) * (2 - first - last)
+    over_pp = (
+        micro_batches * stream / (parallel.mp if parallel.sequence else 1) * (2 * parallel.interleave - first - last)
+    )
+    queries, keys = (
+        2 * tokens * heads // parallel.mp * arch.head_size * width for heads in (arch.heads, arch.kv_heads)
+    )
+    exchanged = ring(mesh.cp_ulysses) * (queries + keys) + (mesh.cp_gather - 1) * keys
+    over_cp = micro_batches * layers * exchanged * (3 if parallel.recompute == "full" else 2)
 
-    held = shards(decoder_spec(arch), Mesh.of(parallel), stage * parallel.dp * parallel.mp)
+    held = shards(decoder_spec(arch), mesh, stage * mesh.stage_size)
     parameters = sum(math.prod(shard.shape) * shard.param.optimizer_shards for shard in held)
     gradient = 4 if micro_batches > 1 else width
     reductions = micro_batches if parallel.shard_accumulators else 1
     over_dp = (
-        ring(parallel.dp) * parameters * (width + gradient * reductions if parallel.shard_optimizer else 2 * gradient)
+        ring(mesh.dp_cp) * parameters * (width + gradient * reductions if parallel.shard_optimizer else 2 * gradient)
     )
     tied = sum(4 * math.prod(shard.shape) for shard in held if len(shard.embedding_group) > 1)
-    return over_mp + over_pp + over_dp + tied
+    return over_mp + over_cp + over_pp + over_dp + tied
 
 
 def assert_no_redistribution(config, arch, report):
@@ -98,7 +109,7 @@ def test_recomputation_saves_memory_and_a_dense_mask_is_counted(tmp_path):
 
     none, selective, full = (transient(f"parallel.recompute={kind}") for kind in ("none", "selective", "full"))
     assert none > selective > full
-    assert none - transient("data.packing=false") == pytest.approx(2 * 8192**2, rel=0.05)
+    assert transient("ascend.fused.varlen_attention=false") - none == pytest.approx(2 * 8192**2, rel=0.05)
 
 
 @pytest.mark.prove

@@ -52,4 +52,5 @@ def test_dropless_experts_keep_several_to_a_rank_and_a_router_on_each_stage():
     job = Job.load(RECIPES["deepseek_v3/finetune_671b_64gb"])
     config, arch, _ = shrink(job.config, job.architecture())
     assert not check_layout(config, arch) and arch.experts > config.parallel.ep > 1 and arch.dense_layers
-    assert all(set(stage) & set(arch.expert_layers) for stage in Mesh.of(config.parallel).stages(arch.layers))
+    chunks = Mesh.of(config.parallel).chunks(arch.layers)
+    assert all(set(chunk.layers) & set(arch.expert_layers) for chunk in chunks)
