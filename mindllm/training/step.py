@@ -141,14 +141,12 @@ class Step(Layer):
         if self.clip_norm is not None:
             factor = factor * self.clip_norm / ops.maximum(norm, self.clip_norm)
         applied = ops.logical_and(norm <= norm_limit, totals[1:2] == 0)  # false for a norm that is not finite
-        result = ops.concat((ops.cast(applied, ms.float32), lr, norm, totals, squares))
-        # The step's one wait. The host has all that it needs, and queues the update and the next step behind it.
+        result = ops.concat((ops.cast(applied, ms.float32), norm, totals, squares))
         rate = lr
-        if self.to_host is not None:
-            applied, own_lr = self.to_host(applied, "CPU", False), self.to_host(lr, "CPU", False)
-            result = self.to_host(ops.depend(result, (applied, own_lr)), "CPU", True)
-            applied = ops.depend(applied, result)
-            rate = float(ops.depend(own_lr, result)) if self.takes_number else lr
+        if self.to_host is not None:  # Each copy waits: the runtime would not order a read after one that does not.
+            result = self.to_host(result, "CPU", True)
+            applied = self.to_host(ops.depend(applied, result), "CPU", True)
+            rate = float(self.to_host(ops.depend(lr, result), "CPU", True)) if self.takes_number else lr
         rates = (rate, first_correction, second_correction, ops.cast(updates, ms.int64))
         # Not `if`, whose branches would capture these: MindSpore walks every path from a gradient into a branch.
         Switch(applied, self.apply_update, self.skip_update)(gradients, factor, rates, totals)

@@ -137,7 +137,7 @@ class StepIO:
         return np.array(Controls(*rates, updates, args.stop, *digits), np.float32)
 
     def result(self, vector: np.ndarray) -> StepResult:
-        (applied, _, norm), summed, squared_norms = np.split(vector, [3, -len(self.trained)])
+        (applied, norm), summed, squared_norms = np.split(vector, [2, -len(self.trained)])
         header, metrics = np.split(summed, [len(_Totals._fields)])
         totals, values = _Totals(*header.tolist()), self.objective.decode(metrics)
         overflow = totals.saturated > 0 or not math.isfinite(norm)
