@@ -19,7 +19,6 @@ PRIVATE = {
     "mindspore.profiler:_ExperimentalConfig": "profiler_level",
     "mindspore.ops.auto_generate:LayerNormV3": None,
     "mindspore.ops.auto_generate:InplaceScatterAdd": None,
-    "mindspore:Tensor.pin_memory": None,
     "mindspore.ops.auto_generate:TensorScatterElements": "reduce",
     "mindspore.hal:get_device_name": "device_id",
     "mindspore._c_expression:ParamInfo.clone": None,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mindspore as ms
 import numpy as np
 
-from mindllm import storage
+from mindllm import host, storage
 from mindllm.config.schema import Config
 from mindllm.data.types import Batch
 from mindllm.inference.evaluation import Evaluator
@@ -45,6 +45,7 @@ class TrainEngine:
         self._blank = self._io.objective.blank_inputs(self._ctx)
         sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
         self._queue = DataQueue(f"mindllm_{next(_QUEUES)}", self._blank) if sinks else None
+        self._pins = sinks and host.has_mindspore(">=2.7.1")
         self._profiler: Any = None
         self.cell = Step(self._io.spec, self._ctx, self._io, config.optimizer, world)
         self._saturation = self.cell.saturation
@@ -102,7 +103,7 @@ class TrainEngine:
 
     def _set_controls(self, values: np.ndarray) -> None:
         """From pinned memory, or the host would wait here for the last step's update."""
-        if self.parameters[CONTROLS].has_init or not self._queue:
+        if self.parameters[CONTROLS].has_init or not self._pins:
             return assign(self.parameters, [(CONTROLS, values)])
         self._pinned = ms.Tensor(values).pin_memory()  # The card reads it later.
         ms.ops.assign(self.parameters[CONTROLS], self._pinned)

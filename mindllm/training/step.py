@@ -1,5 +1,7 @@
 """One optimizer step, the same for every device: sum the gradients, check, clip and update."""
 
+from collections.abc import Callable
+
 import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, ops
@@ -110,6 +112,7 @@ class Step(Layer):
         self.split, self.sum = ops.Split(0, len(Controls._fields)), ops.ReduceSum(keep_dims=True)
         self.to_host = ops.MoveTo() if world.chip else None
         self.takes_number = ctx.kernels.adamw
+        self.switch = Switch if ms.get_context("mode") == ms.GRAPH_MODE else _eager_switch
 
     def apply_update(self, gradients: Gradients, factor: Tensor, rates: Rates, totals: Tensor) -> bool:
         self.optimizer(gradients, factor, rates)
@@ -149,9 +152,13 @@ class Step(Layer):
             rate = float(self.to_host(ops.depend(lr, result), "CPU", True)) if self.takes_number else lr
         rates = (rate, first_correction, second_correction, ops.cast(updates, ms.int64))
         # Not `if`, whose branches would capture these: MindSpore walks every path from a gradient into a branch.
-        Switch(applied, self.apply_update, self.skip_update)(gradients, factor, rates, totals)
+        self.switch(applied, self.apply_update, self.skip_update)(gradients, factor, rates, totals)
         self.gradients.clear(squared)
         return result
+
+
+def _eager_switch(condition: Tensor, if_true: Callable, if_false: Callable) -> Callable:
+    return if_true if condition else if_false
 
 
 class QueuedStep(Layer):

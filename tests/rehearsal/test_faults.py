@@ -112,5 +112,7 @@ def test_a_receive_with_no_send_is_a_deadlock(failure):
 
 
 def test_an_unknown_operator_is_an_error(failure):
-    message = failure([3], lambda node: node.operator == "Softmax", lambda *_: {"operator": "SoftmaxV9"})
+    message = failure(
+        [3], lambda node: node.operator == "Softmax" and "attention" in node.scope, lambda *_: {"operator": "SoftmaxV9"}
+    )
     assert "rank 3: the replay does not know the operator SoftmaxV9, in stage 1 block 0 attention" in message
