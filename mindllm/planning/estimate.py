@@ -20,8 +20,9 @@ from mindllm.spec.placement import Shard, place, tied_params
 GIB = 2**30
 HEADROOM = 0.1  # of the pool, for fragmentation and kernels' workspaces
 EVEN_LOADS = "Experts are taken to be evenly loaded. A rank that gets more tokens needs more memory and time."
-_CHUNK_LAUNCHES = 8  # in each micro-batch: to cut it from the batch, and look its angles up
-_STEP_LAUNCHES = 30  # on a few numbers: the controls, the norm and the decision to update
+_CHUNK_LAUNCHES = 8  # in each micro-batch, for its angles and its loss's weights
+_CUT_LAUNCHES = 6  # to cut a micro-batch from the batch
+_STEP_LAUNCHES = 22  # on a few numbers: the controls, the norm and the decision to update
 
 
 class OptimizerMode(NamedTuple):
@@ -131,10 +132,10 @@ def param_cost(
     # The ranks of the stage that sum the gradient, and their mesh axis.
     replicas = shard.replicas // len(param.stages) * param.optimizer_shards
     axis = mesh.stage_axes(param.axes)[0].removesuffix("_cp")
-    # No product comes before the first look-up.
+    # No product comes before the first look-up, nor after its accumulator is ready.
     gather = OpCounts.sending(axis, w * size * ring(param.optimizer_shards), overlaps=not look_ups)
     reduced = (4 if mode.has_accumulators else w) * size * ring(replicas) * (1 if is_cut else 2)
-    reduce = OpCounts.sending(axis, reduced, overlaps=True)
+    reduce = OpCounts.sending(axis, reduced, overlaps=not (look_ups and mode.has_accumulators))
     cost.optimizer = (8 if w == 4 else 12) * owned
     cost.floor += cost.optimizer + (4 * summed if mode.has_accumulators else w * owned)
     cost.gradients, cost.scratch = update.gradient * owned, update.scratch * owned
@@ -287,7 +288,7 @@ def _stage(run: Execution, index: int, chunks: list[tuple[Cost, ParamCost]]) -> 
     params = functools.reduce(operator.add, (own for _, own in chunks))
     # The loader ships the masks of the whole step, and each micro-batch is cut from them.
     shipped = count * run.micro_batch_size * run.seq_length**2 * (run.mask == "tril")
-    each = sum((cost.counts for cost in costs), OpCounts(traffic=shipped * (count > 1)))
+    each = sum((cost.counts for cost in costs), OpCounts(traffic=shipped, launches=_CUT_LAUNCHES) * (count > 1))
     once = params.once + OpCounts(traffic=shipped, launches=_STEP_LAUNCHES)
     saved = sum(cost.saved_bytes * held for cost, held in zip(costs, in_flight(run.mesh, index, count), strict=True))
     passes = shipped + params.gathered + saved + max(cost.peak_bytes - cost.saved_bytes for cost in costs)

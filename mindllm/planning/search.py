@@ -22,7 +22,7 @@ _MAX_COMPILED_MICRO_BATCHES = 8  # with sharded accumulators, the decoder is com
 _LOSS_CHUNKS = 8
 _INTERLEAVES = (2, 3, 4)
 _MIN_CP_TOKENS = 2048  # of a row, on one rank: the formulas leave out that small products are slow
-_REFINED = 12  # meshes: those that would be the fastest with no bubble
+_REFINED = 16  # the most promising meshes
 _RECOMPUTES: tuple[str, ...] = ("none", "selective", "full")
 
 
@@ -85,7 +85,7 @@ class Planner:
     def rank(self, cards: int) -> list[Layout]:
         """For each mesh of `cards` cards, the fastest settings that fit; the fastest first."""
         meshes = (mesh for mesh in self.meshes(cards) if is_partitionable(cards) and self.is_valid(mesh))
-        found = sorted(filter(None, map(self._fastest, meshes)), key=lambda one: _seconds(one) - one.seconds.bubble)
+        found = sorted(filter(None, map(self._fastest, meshes)), key=_promise)
         return sorted([*map(self._refined, found[:_REFINED]), *found[_REFINED:]], key=_seconds)
 
     def on_more_cards(self, cards: int) -> list[Layout]:
@@ -144,9 +144,9 @@ class Planner:
         own = layout.config.parallel
         splits = [own]
         if own.pp > 1 and not self.config.train.freeze:  # which may leave a chunk with nothing to train
-            splits += filter(None, (self._interleaved(own, chunks) for chunks in _INTERLEAVES))
-        # Sharded accumulators send more, so they can pay only by making room.
-        if not own.shard_accumulators and (own.recompute == "full" or layout.run.loss_chunks > 1):
+            plain = dict.fromkeys([own.model_copy(update={"stage_layers": None}), own])
+            splits += filter(None, (self._interleaved(split, chunks) for split in plain for chunks in _INTERLEAVES))
+        if own.shard_optimizer and not own.shard_accumulators:
             splits += [_with_sharded_accumulators(split) for split in splits]
         return min(layout, self._best_of(splits[1:]) or layout, key=_seconds)
 
@@ -222,6 +222,11 @@ class Planner:
 
 def _seconds(layout: Layout) -> float:
     return layout.seconds.total
+
+
+def _promise(layout: Layout) -> float:
+    """About its seconds if more chunks ended its bubble, and more room its second forward pass."""
+    return (_seconds(layout) - layout.seconds.bubble) * (3 / 4 if layout.run.recompute == "full" else 1)
 
 
 def _with_sharded_accumulators(parallel: ParallelConfig) -> ParallelConfig:

@@ -21,7 +21,7 @@ class Efficiency(NamedTuple):
     launch_us: float = 0
 
 
-FITTED = Efficiency(matmul=0.62, memory=0.90, links=0.77, launch_us=12.5)
+FITTED = Efficiency(matmul=0.62, memory=0.93, links=1.00, launch_us=12.7)
 _WEIGHT_GRADIENTS = 1 / 3  # of the products, and all that can run beside a collective over mp
 
 

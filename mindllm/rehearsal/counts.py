@@ -225,7 +225,7 @@ class _Schedule:
     """The graph's order is one valid order and no schedule: it leaves every weight gradient for the very end.
 
     Here calls keep that order, but one that is ready runs at once if it frees as much as it takes, and so does a
-    weight's gradient, and its widening on the way to a sharded accumulator.
+    weight's gradient, with the scaling of its operand, and its widening on the way to a sharded accumulator.
     """
 
     def __init__(self, calls: list[Call]) -> None:
@@ -253,14 +253,23 @@ class _Schedule:
 
     def _is_eager(self, index: int) -> bool:
         call = self._calls[index]
-        if call.node.operator == "MatMul" and call.operand_types[2]:  # only a weight's gradient transposes its first
-            return True
-        if call.node.operator == "GroupedMatmul" and call.operand_types[9] == BY_INNER_AXIS:
+        if self._leads_to_weight_gradient(index):
             return True
         if call.node.operator == "Cast" and [self._calls[i].node.operator for i in self._followers[index]] == _SCATTER:
             return True
         freed = sum(tensor.bytes for tensor in call.reads if tensor in self._live and len(self._readers[tensor]) == 1)
         return freed >= sum(tensor.bytes for tensor in call.writes if self._is_new(tensor))
+
+    def _leads_to_weight_gradient(self, index: int) -> bool:
+        call, followers = self._calls[index], self._followers[index]
+        match call.node.operator:
+            case "MatMul":
+                return bool(call.operand_types[2])  # only a weight's gradient transposes its first
+            case "GroupedMatmul":
+                return call.operand_types[9] == BY_INNER_AXIS
+            case "Mul" | "Cast":  # the loss scales the hidden states for the head's
+                return len(followers) == 1 and self._leads_to_weight_gradient(followers[0])
+        return False
 
     def _is_new(self, tensor: Tensor) -> bool:
         return not tensor.parameter and tensor not in self._live

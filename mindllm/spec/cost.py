@@ -35,7 +35,8 @@ class OpCounts(NamedTuple):
     overlapping_folded_edp: float = 0
 
     @classmethod
-    def sending(cls, axis: str, size: float, overlaps: bool) -> "OpCounts":
+    def sending(cls, axis: str, size: float, overlaps: float) -> "OpCounts":
+        """`overlaps` is the share that can."""
         return cls(**{axis: size, f"overlapping_{axis}": size * overlaps})
 
     @property
@@ -176,8 +177,10 @@ class CostContext:
         return self._over_mp(self.itemsize * self.gathered * ring(self.mesh.mp) * rings)
 
     def _over_mp(self, size: float) -> Cost:
-        """In the backward pass, MindSpore multiplies a weight's gradient meanwhile."""
-        return self.passes(OpCounts(mp=size), OpCounts.sending("mp", size, overlaps=True))
+        """Under flash attention, MindSpore runs a weight's gradient beside just over half of those going backward."""
+        return self.passes(
+            OpCounts(mp=size), OpCounts.sending("mp", size, overlaps=0.55 * self.kernels.flash_attention)
+        )
 
     def summed(self, terms: int, size: int) -> Cost:
         """The sum of a tensor's gradients from each of its uses."""
@@ -253,6 +256,8 @@ def kernel_costs(w: int) -> dict[str, KernelCost]:
         "loss": KernelCost(w, cast, launches=(16, 22)),  # all but two of its kernels act on a number a token
         "scale_logits": KernelCost(0, 8, launches=(0, 0)),
         "one_hot_term": KernelCost(0, 26, launches=(0, 2)),
+        "combine_chunks": KernelCost(0, 0, launches=(10, 0)),
+        "blank_ids": KernelCost(2 * w, 2 * w, launches=(6, 1)),
         "z_loss": KernelCost(0, 0, launches=(3, 9)),
         "norm_head": KernelCost(
             2 * cast + 20, 2 * cast + 68, 4 + w, 12 - w, launches=(8, 14)

@@ -34,7 +34,7 @@ class EmbeddingSpec:
     def cost(self, c: CostContext, prefix: str) -> Cost:
         cost = _look_up_cost(c, f"{prefix}tokens", c.gathered)
         if c.mesh.mp > 1:  # each rank blanks the ids that are another's
-            cost += c.kernel("scale", c.gathered) + c.reduce()
+            cost += c.kernel("blank_ids", c.gathered) + c.reduce()
         if self.positions:
             cost += _look_up_cost(c, f"{prefix}positions", c.hidden_states) + c.kernel("add", c.hidden_states)
         if self.norm:
@@ -105,8 +105,9 @@ class HeadSpec:
         widened = (w + 4) * (chunks + 1) * (scales_states or chunks > 1) * (w < 4 or scales_states)
         of_states = widened + 12 * (chunks - 1) + (8 + 2 * w * (w < 4)) * chunks * scales_states * weight.trained
         counts += OpCounts(traffic=of_states * c.gathered + (4 - w) * logits * chunks * is_padded)
-        # The logits, their copy in fp32 and its softmax.
-        alive, gradient = (8 + w * (w < 4 and not is_padded)) * logits, product.peak_bytes
+        counts += c.kernel("combine_chunks", chunks * c.mesh.mp > 1).counts
+        # In fp32: the logits and their softmax, or else that, a one-hot term and their sum.
+        alive, gradient = (12 if c.kernels.one_hot else 8) * logits, product.peak_bytes
         if chunks == 1:
             return Cost(counts, saved_bytes=4 * logits, peak_bytes=max(alive, w * logits + gradient))
         # Each pass cuts a copy of the weight into chunks, and the backward pass joins their gradients.

@@ -5,6 +5,9 @@ import pytest
 from mindllm import Config
 from mindllm.api.job import Job
 from mindllm.config.loading import with_overrides
+from mindllm.planning.chips import find_chip
+from mindllm.planning.report import as_json
+from mindllm.planning.search import Planner
 from mindllm.rehearsal import compile_report
 from tests.planning.kit import assert_formulas_hold
 
@@ -45,6 +48,7 @@ LAYOUTS = {
     "gathered_keys": ("qwen2 7b", (1, 1, 1), 2, f"{SHARDED} {FULL} parallel.cp=8 data.seq_length=32768 model.layers=2"),
     "interleaved": ("llama 1.1b", (2, 1, 2), 8, f"{SHARDED} parallel.interleave=2"),
     "chunked_loss": ("qwen3 8b", (8, 1, 1), 8, f"{SHARDED} parallel.loss_chunks=8 data.seq_length=8192 model.layers=2"),
+    "packed": ("llama 1.1b", (2, 1, 1), 4, "train.micro_batch=2 data.seq_length=32768 model.layers=1"),
     "staged_shards": ("llama 7b", (2, 1, 2), 4, f"{SHARDED} parallel.shard_accumulators=true model.layers=2"),
 }
 
@@ -73,3 +77,15 @@ def test_four_layers_at_full_width(name, tmp_path):
 def test_alibi_that_is_bounded_for_fp16(tmp_path):
     config = job("alibi", "train.precision=fp16 data.seq_length=8192")
     assert_formulas_hold_for(config, tmp_path)
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("name", ["dp", "mp", "sequence", "accumulators", "ulysses"])
+def test_launches_and_overlap_are_the_back_ends(name, tmp_path):
+    config = job(name, "model.layers=2")
+    arch = Job.load(config).architecture()
+    (rank,) = compile_report(config, arch, tmp_path).as_json()["ranks"]
+    (stage,) = as_json(Planner(config, arch, find_chip(config.chip)).estimate(config))["stages"]
+    print(*(f"\n{key} {stage[key]:.3g}, not {rank[key]:.3g}" for key in ("launches", "exposed_share")))
+    assert stage["launches"] == pytest.approx(rank["launches"], rel=0.05)
+    assert stage["exposed_share"] == pytest.approx(rank["exposed_share"], abs=0.1)

@@ -29,9 +29,15 @@ from tests.jobs import DEEPSEEK, INTERLEAVED, QWEN3_MOE, toy
         ("model.family=gpt_moe model.experts=6 parallel.dp=4 parallel.ep=4", "parallel.ep", "choose 1 or 2"),
         ("model.family=cpm lora.targets=[gate]", "lora.targets", "no gate"),
         (f"{QWEN3_MOE} lora.targets=[up,down]", "lora.targets", "routed experts take no adapter"),
-        (f"{QWEN3_MOE} parallel.mp=2 parallel.ep=4", "parallel.ep", "dp x mp (2) and the 8 experts; choose 1 or 2"),
+        (
+            f"{QWEN3_MOE} parallel.mp=2 parallel.ep=4",
+            "parallel.ep",
+            "dp x cp x mp (2) and the 8 experts; choose 1 or 2",
+        ),
         (f"{DEEPSEEK} model.experts=24 parallel.dp=6 parallel.mp=4 parallel.ep=6", "parallel.ep", "sequence: true"),
         (f"{QWEN3_MOE} chip=910A train.precision=fp16", "chip", "choose a 910B"),
+        ("model.family=gpt_moe model.experts=4 parallel.cp=2", "parallel.cp", "take their tokens from whole rows"),
+        ("model.kv_heads=2 parallel.cp=4", "parallel.cp", "needs flash attention"),
         ("chip=H100", "chip", "910B2"),
         ("model.family=cpm data.seq_length=2048", "data.seq_length", "1024 learned positions"),
         ("parallel.pp=2 train.freeze=[embedding.*,layers.0.*]", "train.freeze", "stage 0"),
@@ -55,8 +61,10 @@ def test_an_impossible_job_is_refused_with_its_remedy(settings, key, remedy):
     ],
 )
 def test_a_kernel_gives_way_outside_its_limits_and_says_so(settings, chip, plain, reason):
-    kernels = execution(*toy(settings), find_chip(chip)).kernels
-    assert [name for name in FusedConfig.model_fields if not getattr(kernels, name)] == plain
+    kernels = execution(*toy(settings, "data.mask=segments"), find_chip(chip)).kernels
+    off = [name for name in FusedConfig.model_fields if not getattr(kernels, name)]
+    assert [name for name in off if name != "varlen_attention"] == plain
+    assert kernels.varlen_attention == kernels.flash_attention
     assert len(kernels.notices) == (len(plain) if reason else 0)
     assert all(reason in notice for notice in kernels.notices)
 
