@@ -7,4 +7,4 @@ train:
   global_batch: 16
   micro_batch: 4
   precision: fp16
-parallel: {dp: 2, shard_optimizer: true, recompute: full}
+parallel: {mp: 4, pp: 4, interleave: 4}

@@ -13,7 +13,7 @@ data:
 train:
   epochs: 2
   global_batch: 4
-  micro_batch: 1
+  micro_batch: 4
   precision: bf16
   eval_every: 500
 optimizer:
@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 2e-6
   weight_decay: 1e-4
-parallel: {mp: 8, sequence: true, recompute: selective}
+parallel: {mp: 8, sequence: true}
 checkpoint: {every: 500}

@@ -5,6 +5,6 @@ data:
   seq_length: 512
 train:
   global_batch: 16
-  micro_batch: 4
+  micro_batch: 8
   precision: fp16
-parallel: {dp: 1, mp: 8, shard_optimizer: false, recompute: selective}
+parallel: {dp: 2, mp: 4, sequence: true}

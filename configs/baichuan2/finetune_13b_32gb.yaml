@@ -5,6 +5,6 @@ data:
   seq_length: 512
 train:
   global_batch: 16
-  micro_batch: 4
+  micro_batch: 8
   precision: fp16
-parallel: {dp: 2, shard_optimizer: true, recompute: full}
+parallel: {dp: 2, shard_optimizer: true}

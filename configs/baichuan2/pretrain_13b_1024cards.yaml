@@ -2,5 +2,5 @@
 base_config: pretrain_13b_32cards.yaml
 train:
   global_batch: 1536
-# dp x mp divides the gate and up matrix's 27,392 rows, so that the optimizer is split evenly.
-parallel: {dp: 128, mp: 2, pp: 4}
+  micro_batch: 4
+parallel: {dp: 128, mp: 8, sequence: true, recompute: none}

@@ -14,7 +14,7 @@ data:
 train:
   steps: 20000
   global_batch: 64
-  micro_batch: 1
+  micro_batch: 2
   precision: bf16
   eval_every: 1000
 optimizer:
@@ -23,5 +23,5 @@ optimizer:
   warmup_steps: 500
   final_lr: 3e-6
   weight_decay: 0.1
-parallel: {dp: 8, mp: 4, sequence: true, shard_optimizer: true}
+parallel: {dp: 32, shard_optimizer: true, recompute: full}
 checkpoint: {every: 500, keep_every: 5000}

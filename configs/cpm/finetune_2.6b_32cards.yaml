@@ -4,8 +4,8 @@ model:
   dropout: 0.1
 train:
   global_batch: 128
-  micro_batch: 8
+  micro_batch: 4
 optimizer:
   lr: 2e-5
   warmup_fraction: 0.1
-parallel: {dp: 16}
+parallel: {dp: 32}

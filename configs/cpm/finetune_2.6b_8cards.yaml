@@ -15,7 +15,7 @@ data:
 train:
   epochs: 10
   global_batch: 64
-  micro_batch: 4
+  micro_batch: 8
   precision: fp16
   loss_scale: {initial: 4294967296}
 optimizer:
@@ -23,5 +23,5 @@ optimizer:
   schedule: cpm
   warmup_fraction: 0.05
   bias_correction: false
-parallel: {dp: 4, mp: 2, shard_optimizer: true, recompute: full}
+parallel: {dp: 8, shard_optimizer: true, recompute: selective}
 checkpoint: {every: epoch, keep: 10}

@@ -23,5 +23,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 1e-6
   weight_decay: 1e-4
-parallel: {dp: 16, mp: 8, pp: 4, ep: 128, sequence: true, shard_optimizer: true}
+parallel: {dp: 16, mp: 8, pp: 4, ep: 128, stage_layers: [16, 16, 16, 13], sequence: true, shard_optimizer: true}
 checkpoint: {every: 500}

@@ -16,7 +16,7 @@ data:
 train:
   steps: 100000
   global_batch: 256
-  micro_batch: 2
+  micro_batch: 16
   precision: bf16
   eval_every: 1000
 optimizer:
@@ -25,5 +25,5 @@ optimizer:
   warmup_steps: 1000
   final_lr: 2e-6
   weight_decay: 0.1
-parallel: {dp: 8, ep: 8, shard_optimizer: true}
+parallel: {dp: 8, ep: 8, shard_optimizer: true, recompute: selective}
 checkpoint: {every: 1000}

@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 2e-6
   weight_decay: 1e-4
-parallel: {dp: 2, mp: 4, sequence: true, shard_optimizer: true}
+parallel: {dp: 8, shard_optimizer: true}
 checkpoint: {every: 500}

@@ -13,7 +13,7 @@ data:
 train:
   epochs: 2
   global_batch: 64
-  micro_batch: 1
+  micro_batch: 4
   precision: bf16
   eval_every: 500
 optimizer:
@@ -22,5 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 1e-6
   weight_decay: 1e-4
-parallel: {dp: 4, mp: 2, pp: 2, ep: 8, sequence: true, shard_optimizer: true}
+parallel: {dp: 16, ep: 8, shard_optimizer: true, recompute: full}
 checkpoint: {every: 500}

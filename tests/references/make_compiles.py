@@ -27,4 +27,4 @@ if __name__ == "__main__":
     reports = [json.loads(path.read_text()) for path in Path(sys.argv[1]).rglob("report.json")]
     found = {record["recipe"]: record for record in map(json.loads, COMPILES.read_text().splitlines())}
     found |= {report["recipe"]: counts(report) for report in reports}
-    COMPILES.write_text("".join(json.dumps(found[recipe]) + "\n" for recipe in RECIPES))
+    COMPILES.write_text("".join(json.dumps(found[recipe]) + "\n" for recipe in RECIPES if recipe in found))
