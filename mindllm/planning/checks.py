@@ -100,8 +100,10 @@ def _context(config: Config, arch: Architecture) -> Iterator[Issue]:
         yield "parallel.cp", f"{arch.family}'s experts take their tokens from whole rows; remove this key"
     elif cp > 1 and chip:
         run = execution(config, arch, chip)
-        if run.mesh.cp_gather > 1 and (run.has_dense_mask or arch.position_scheme == "alibi"):
-            need = "gathering the keys needs flash attention (a 910B, 16 bits), no ALiBi, and data.mask: segments"
+        has_band = run.isolates_samples and 0 < arch.sliding_window < run.seq_length
+        if run.mesh.cp_gather > 1 and (run.has_dense_mask or has_band or arch.position_scheme == "alibi"):
+            need = "gathering the keys needs flash attention (a 910B, 16 bits), data.mask: segments, no ALiBi, and no "
+            need += "sliding window over packed rows"
             choices = _listed(divisors(max(arch.kv_heads // config.parallel.mp, 1)))
             yield "parallel.cp", f"{cp} does not divide a card's key heads, and {need}; or choose {choices}"
 

@@ -11,21 +11,19 @@ _FORWARD_AND_BACKWARD = 3
 
 
 def configure_overlap(config: Config) -> None:
+    """Sharded weights are gathered in the order of their use, ahead of the forward pass."""
+    level = _FORWARD_AND_BACKWARD if config.ascend.mc2 else 0
+    _switch(computation_allgather_overlap=True, computation_communication_fusion_level=level)
+
+
+def overlap_backward_pass(kernels: Kernels, has_tied_replica: bool) -> None:
+    """Each switch is off where it would make a cycle of the graph."""
     _switch(
-        # Sharded weights are gathered in the order of their use, ahead of the forward pass.
-        computation_allgather_overlap=True,
-        # The accumulated gradients are reduced during the last micro-batch's backward pass.
-        grad_computation_allreduce_overlap=True,
-        computation_communication_fusion_level=_FORWARD_AND_BACKWARD if config.ascend.mc2 else 0,
+        # A weight's gradient is multiplied while a collective runs. Plain attention's keys would be taken for one.
+        grad_matmul_communication_overlap=kernels.flash_attention,
+        # Gradients are reduced during the last micro-batch. But the sum over a tied table's replicas waits for them.
+        grad_computation_allreduce_overlap=not has_tied_replica,
     )
-
-
-def overlap_weight_gradients(kernels: Kernels) -> None:
-    """Has a weight's gradient multiplied while a collective of the backward pass runs.
-
-    MindSpore would take the keys of plain attention for a weight too, and make a cycle of the graph.
-    """
-    _switch(grad_matmul_communication_overlap=kernels.flash_attention)
 
 
 def _switch(**switches: bool | int) -> None:

@@ -15,7 +15,7 @@ from mindllm.mesh import Mesh
 from mindllm.runtime._mindspore import AccumulatingOnce, Muls, morph
 from mindllm.runtime.context import BuildContext, Operator
 from mindllm.runtime.gradients import PartitionedGradients
-from mindllm.runtime.overlap import overlap_weight_gradients
+from mindllm.runtime.overlap import overlap_backward_pass
 from mindllm.spec.placement import Shard
 
 Operands = list[tuple[str, ...]]
@@ -109,7 +109,7 @@ class PartitionerContext(BuildContext):
         return wrapper(model if self._shares_a_small_cell else _CompiledOnce(model), self.micro_batches)
 
     def gradients(self, model: nn.Cell, shards: list[Shard]) -> nn.Cell:
-        overlap_weight_gradients(self.kernels)
+        overlap_backward_pass(self.kernels, any(len(shard.embedding_group) > 1 for shard in shards))
         weights = ms.ParameterTuple(weight for weight in self.parameters.values() if weight.requires_grad)
         is_sharded = self.mesh.shards_optimizer
         return PartitionedGradients(self.over_micro_batches(model), weights, shards, self.has_accumulators, is_sharded)

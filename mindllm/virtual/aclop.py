@@ -53,6 +53,7 @@ OPERATORS: dict[str, Callable[..., Any]] = other_operators.ACLOP | {
     "AddN": lambda *terms, N: sum(terms),
     "Assign": lambda _target, value, **_: value,
     "AssignAdd": lambda total, x, **_: total + x,
+    "ClipByValue": np.clip,
     "Cumsum": lambda x, axis, **settings: kernels.cumulative_sum(x, axis.item(), **settings),
     "GatherV2": lambda x, ids, axis, batch_dims, **_: kernels.gather(x, ids, axis.item(), batch_dims),
     "InitData": lambda **_: (),

@@ -44,7 +44,8 @@ EXTRAS = {
     "gathered-keys": f"{GATHERED} parallel.cp=4 parallel.shard_optimizer=true parallel.recompute=full",
     "gathered-keys-eight": f"{GATHERED} parallel.dp=2 parallel.cp=2 parallel.mp=2 parallel.sequence=true",
     "gathered-causal": f"{GATHERED} model.kv_heads=1 parallel.cp=2 data.packing=false parallel.pp=2",
-    "gathered-window": f"{GATHERED} model.kv_heads=1 model.family=mistral model.sliding_window=5 parallel.cp=2",
+    "gathered-window": f"{GATHERED} model.kv_heads=1 model.family=mistral model.sliding_window=5 parallel.cp=2 "
+    "data.packing=false",
     "cp-dynamic-rope": "model.family=llama model.rope_scaling.kind=dynamic model.positions=8 "
     f"model.rope_scaling.factor=4 parallel.cp=2 {ADAPTERS} lora.targets=all",
     "cp-latent-dropless": f"{DEEPSEEK} {PACKED} parallel.cp=2 parallel.mp=2 parallel.ep=4 parallel.sequence=true "

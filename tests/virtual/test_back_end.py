@@ -37,6 +37,7 @@ def test_at_jit_level_o1_they_are_left_out_by_name(cli, tiny_recipe, tmp_path):
     "layout",
     [
         "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.sequence=true parallel.shard_optimizer=true",
+        "model.family=gpt2 parallel.dp=2 parallel.pp=2 parallel.shard_optimizer=true",
         f"{QWEN3_MOE} model.layers=1 parallel.dp=4 parallel.ep=2",
     ],
 )
