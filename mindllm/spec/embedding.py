@@ -108,9 +108,13 @@ class HeadSpec:
         counts += c.kernel("combine_chunks", chunks * c.mesh.mp > 1).counts
         # In fp32: the logits and their softmax, or else that, a one-hot term and their sum.
         alive, gradient = (12 if c.kernels.one_hot else 8) * logits, product.peak_bytes
+        is_sharded = c.run.shard_accumulators and c.mesh.dp_cp > 1
+        widening = gradient * (1 + 4 / w * (w < 4)) * is_sharded  # on the way to its accumulator
         if chunks == 1:
-            return Cost(counts, saved_bytes=4 * logits, peak_bytes=max(alive, w * logits + gradient))
+            return Cost(counts, saved_bytes=4 * logits, peak_bytes=max(alive, w * logits + gradient, widening))
         # Each pass cuts a copy of the weight into chunks, and the backward pass joins their gradients.
-        copies = OpCounts(traffic=2 * w * weight.size, launches=1) * (2 + weight.trained)
+        # With sharded accumulators, all forward passes share one copy.
+        copies = OpCounts(traffic=2 * w * weight.size, launches=1) * (2 + weight.trained - is_sharded)
         counts += copies + product.recompute._replace(launches=chunks) + softmax.recompute * chunks
-        return Cost(counts, peak_bytes=max(alive + w * weight.size + 4 * c.gathered, 2 * gradient))
+        peak = max(alive + w * weight.size + 4 * c.gathered, 2 * gradient, widening)
+        return Cost(counts, peak_bytes=peak + w * weight.size * is_sharded)

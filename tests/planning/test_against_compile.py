@@ -15,6 +15,7 @@ from tests.planning.kit import assert_formulas_hold
 BASE = "model.layers=4 data.seq_length=4096 data.mask=segments train.precision=bf16 train.micro_batch=1"
 SHARDED, SEQUENCE = "parallel.shard_optimizer=true", "parallel.sequence=true"
 SELECTIVE, FULL = "parallel.recompute=selective", "parallel.recompute=full"
+CHUNKED_SHARDS = "parallel.loss_chunks=8 parallel.shard_accumulators=true"
 ONE_DENSE = "model.layers=3 model.dense_layers=[0]"
 FIRST_GENERATION = "chip=910A train.precision=fp16 data.seq_length=1024"
 # By name: the model; dp, mp and pp; the global batch; and other settings.
@@ -48,6 +49,7 @@ LAYOUTS = {
     "gathered_keys": ("qwen2 7b", (1, 1, 1), 2, f"{SHARDED} {FULL} parallel.cp=8 data.seq_length=32768 model.layers=2"),
     "interleaved": ("llama 1.1b", (2, 1, 2), 8, f"{SHARDED} parallel.interleave=2"),
     "chunked_loss": ("qwen3 8b", (8, 1, 1), 8, f"{SHARDED} parallel.loss_chunks=8 data.seq_length=8192 model.layers=2"),
+    "chunked_shards": ("qwen3 8b", (8, 1, 1), 24, f"{SHARDED} {CHUNKED_SHARDS} model.layers=1"),
     "packed": ("llama 1.1b", (2, 1, 1), 4, "train.micro_batch=2 data.seq_length=32768 model.layers=1"),
     "staged_shards": ("llama 7b", (2, 1, 2), 4, f"{SHARDED} parallel.shard_accumulators=true model.layers=2"),
 }
