@@ -78,7 +78,7 @@ class AscendConfig(Section):
     fused: FusedConfig = FusedConfig()
     """Off switches for the fused kernels. Outside its limits, a kernel gives way to its plain composition."""
     mc2: bool = False
-    """Fuse the collectives of `parallel.sequence` into their matmuls, with CANN's MC2 kernels."""
+    """Fuse the collectives over mp into their matmuls, with CANN's MC2 kernels."""
     sink: bool = True
     """Feed batches through the card's data queue."""
     max_memory_gb: Positive | None = None
