@@ -87,6 +87,8 @@ class FlashAttention(Layer):
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
         self.is_varlen = ctx.kernels.varlen_attention
+        # With one micro-batch, MindSpore would recompute all the layers that share their ends at once.
+        self.has_own_ends = ctx.recomputes and ctx.micro_batches == 1
         band = {"pre_tokens": spec.window - 1} if spec.slides_within(ctx.seq_length) else {}
         kernel = FlashAttentionScore(
             head_num=ctx.size("cp_heads", spec.heads),
@@ -110,7 +112,8 @@ class FlashAttention(Layer):
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, masks: Masks, dropout_seeds: Tensor) -> Tensor:
         if self.is_varlen:
-            return self.kernel(q, k, v, None, None, None, masks[0], None, masks[1], masks[1])[3]
+            ends = ops.depend(masks[1], q) if self.has_own_ends else masks[1]
+            return self.kernel(q, k, v, None, None, None, masks[0], None, ends, ends)[3]
         return self.kernel(q, k, v, masks[1], None, None, masks[0], None, None, None)[3]
 
 

@@ -64,3 +64,10 @@ def test_gathers_of_weights_and_the_backward_pass_s_collectives_can_overlap():
             for some in (trace.collectives(calls), trace.exposed(calls))
         )
         assert exposed < 0.7 * every, (name, size)
+
+
+@pytest.mark.ci
+def test_layers_of_packed_rows_are_recomputed_one_at_a_time():
+    layout = "parallel.cp=2 parallel.recompute=full train.global_batch=2 train.precision=bf16 data.mask=segments"
+    calls = [call["call"] for call in run_rank(*toy(layout), 0).calls if "FlashAttention" in call["call"]]
+    assert [name.endswith("Grad") for name in calls] == [False, False, False, True, False, True]

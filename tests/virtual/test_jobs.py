@@ -164,7 +164,7 @@ def test_a_rollback_empties_the_cards_queues_and_follows_the_cpu(launch, on_cpu,
     ids=["cp", "interleave"],
 )
 def test_a_checkpoint_moves_to_another_layout_and_back(launch, on_cpu, tmp_path, layouts):
-    job = ["model.layers=4", "train.micro_batch=2", "checkpoint.allow_changes=true"]
+    job = ["model.layers=4", "train.micro_batch=2", "checkpoint.allow_changes=true", *WARM_UP]
     for steps, layout in zip((2, 4, 6), (*layouts, layouts[0]), strict=True):
         metrics = launch(*job, f"train.steps={steps}", *layout)
     assert "Resuming from" in (tmp_path / "cards/logs/worker_0.log").read_text()
