@@ -50,7 +50,7 @@ def test_a_910a_is_given_no_product_in_fp32_and_no_scatter():
     (rank,) = compile_ranks(*toy("model.family=gpt_moe chip=910A train.precision=fp16"), [0])
     assert not list(broken_limits(rank.step, first_generation=True))
     (later,) = compile_ranks(*toy("model.family=gpt_moe train.precision=fp16 ascend.fused.adamw=false"), [0])
-    assert {"MatMul", "ScatterAddExt"} <= {
+    assert {"MatMul", "InplaceScatterAdd"} <= {
         node.operator for node, _ in broken_limits(later.step, first_generation=True)
     }
 
