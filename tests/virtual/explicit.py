@@ -106,6 +106,9 @@ class SumPartialGradients(nn.Cell):
         super().__init__(auto_prefix=False)
         self.local, self.replicated, self.ranks, self.total = local, replicated, ranks, ops.AllReduce()
 
+    def clear(self, after):
+        return self.local.clear(after)
+
     def construct(self, weights, *inputs):
         metrics, partial = self.local(weights / self.ranks, *inputs)
         summed = ()
