@@ -125,7 +125,8 @@ class Step(Layer):
 
     def construct(self, *inputs: Tensor) -> Tensor:
         """What `StepIO.result` reads."""
-        lr, loss_scale, norm_limit, first_correction, second_correction, updates, *news = self.split(self.controls)
+        controls = self.split(self.controls)
+        lr, loss_scale, norm_limit, first_correction, second_correction, updates, *flags_and_token_count = controls
         metrics, gradients = self.gradients(ops.reshape(loss_scale, ()) * self.metric_weights, *inputs)
         squares = self.squared_norms(gradients)
         squared = self.sum(squares * self.norm_shares)
@@ -135,7 +136,7 @@ class Step(Layer):
             metrics = ops.depend(self.no_metrics, metrics)
         # After the metrics too: no gradient waits for them, and an overflow in them must be seen.
         saturated = self.zero if self.saturation is None else self.saturation(ops.depend(squared, metrics))
-        totals = ops.concat((squared, saturated, *news, metrics))
+        totals = ops.concat((squared, saturated, *flags_and_token_count, metrics))
         if self.all_reduce is not None:
             totals = self.all_reduce(totals)
 
