@@ -90,6 +90,7 @@ class _Notices(logging.Handler):
 def _display() -> Iterator[None]:
     os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors, without its warnings
     logger, handler = logging.getLogger("mindllm"), _Notices()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     console.enable()
@@ -98,6 +99,7 @@ def _display() -> Iterator[None]:
     finally:
         console.enable(False)
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -155,3 +156,9 @@ def test_a_flag_in_place_of_an_override_is_explained(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", "--config", "run.yaml", "--lr", "1"])
     assert "key.path=value" in capsys.readouterr().err
+
+
+def test_a_command_leaves_the_logger_as_it_found_it(run, caplog):
+    with caplog.at_level(logging.ERROR, "mindllm"):
+        run(BAICHUAN_13B, "check", code=2)
+        assert logging.getLogger("mindllm").level == logging.ERROR
