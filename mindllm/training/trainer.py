@@ -15,6 +15,7 @@ from mindllm.config import Config
 from mindllm.data import Batch, PreparedData, train_batches, with_mask_if_crowded
 from mindllm.errors import Unrecoverable
 from mindllm.inference.cloze import is_cloze
+from mindllm.planning.memory_check import warn_if_tight
 from mindllm.report.runs import INITIAL
 from mindllm.runtime.world import World
 from mindllm.tokenizers import Tokenizer
@@ -87,8 +88,10 @@ def run_training(
 
 
 def _compiled(config: Config, model: OpenModel, world: World, data: PreparedData) -> TrainEngine:
-    if world.chip:
-        config = with_mask_if_crowded(config, filter(None, [data.train, *data.eval.values()]))
+    datasets = filter(None, [data.train, *data.eval.values()])
+    if world.chip and (masked := with_mask_if_crowded(config, datasets)) is not config:
+        config = masked
+        warn_if_tight(config, model.architecture, world.chip)  # again, as the mask takes room
     with console.phase("Compiling"):
         engine = TrainEngine(config, model.architecture, world)
         engine.compile()
