@@ -62,15 +62,7 @@ class Mesh:
 
     @classmethod
     def of(cls, parallel: ParallelConfig) -> "Mesh":
-        degrees = (parallel.pp, parallel.dp, parallel.mp, parallel.ep)
-        return cls(
-            *degrees,
-            parallel.sequence,
-            parallel.shard_optimizer,
-            parallel.stage_layers,
-            parallel.interleave,
-            parallel.cp,
-        )
+        return cls(**{key: value for key, value in vars(parallel).items() if key in cls.__dataclass_fields__})
 
     def for_heads(self, kv_heads: int) -> "Mesh":
         """With as much of cp by Ulysses as the heads allow."""

@@ -20,6 +20,7 @@ PRIVATE = {
     "mindspore.ops.auto_generate:LayerNormV3": None,
     "mindspore.ops.auto_generate:InplaceScatterAdd": None,
     "mindspore.ops.auto_generate:TensorScatterElements": "reduce",
+    "mindspore.ops.functional:switch": None,
     "mindspore.hal:get_device_name": "device_id",
     "mindspore._c_expression:ParamInfo.clone": None,
     "mindllm.runtime._mindspore": None,  # it names its operators as it is imported

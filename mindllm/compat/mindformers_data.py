@@ -58,14 +58,12 @@ def _loader(recipe: Recipe) -> str:
 
 def _compressed_mask(recipe: Recipe) -> None:
     """MindFormers takes the ends of samples from a column, which we do not read."""
-    key, remedies = (
-        f"{M}use_eod_attn_mask_compression",
-        {
-            MIND_LOADER: "train_dataset.eod_reset, with eod_token_id",
-            HF_LOADER: f"{LOADER}create_compressed_eod_mask, with a PackingHandler",
-            MEGATRON_LOADER: f"{MEGATRON}create_compressed_eod_mask",
-        },
-    )
+    key = f"{M}use_eod_attn_mask_compression"
+    remedies = {
+        MIND_LOADER: "train_dataset.eod_reset, with eod_token_id",
+        HF_LOADER: f"{LOADER}create_compressed_eod_mask, with a PackingHandler",
+        MEGATRON_LOADER: f"{MEGATRON}create_compressed_eod_mask",
+    }
     if recipe[key] and not recipe.translated.values["data"].get("reset_attention_mask"):
         remedy = f"To keep a row's samples apart, set {remedies[_loader(recipe)]}."
         recipe.warn(key, f"no `actual_seq_len` column is read, so attention spans the whole row. {remedy}")

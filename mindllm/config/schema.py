@@ -40,9 +40,8 @@ class Config(Section):
     @property
     def has_accumulators(self) -> bool:
         """Whether a partitioned step collects its gradients in fp32 before it sums them over the ranks."""
-        widens = (
-            self.parallel.fp32_reduce and self.parallel.dp * self.parallel.cp > 1 and self.train.precision != "fp32"
-        )
+        replicas = self.parallel.dp * self.parallel.cp
+        widens = self.parallel.fp32_reduce and replicas > 1 and self.train.precision != "fp32"
         return self.accumulation > 1 or widens
 
     @property

@@ -69,10 +69,8 @@ class DecodeGraphs:
 
     def __init__(self, spec: DecoderSpec, ctx: BuildContext, batch_size: int, context: int) -> None:
         # Flash attention is called only as training calls it, with as many queries as keys.
-        kernels, mesh = (
-            replace(ctx.kernels, flash_attention=False, varlen_attention=False),
-            replace(ctx.mesh, sequence=False),
-        )
+        kernels = replace(ctx.kernels, flash_attention=False, varlen_attention=False)
+        mesh = replace(ctx.mesh, sequence=False)
         ctx = replace(ctx, micro_batch_size=batch_size, cache_length=context, kernels=kernels, mesh=mesh)
         attentions = ((f"{prefix}attention.", block.attention) for prefix, block in spec.named_blocks)
         self._cache = [

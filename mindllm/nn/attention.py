@@ -90,18 +90,13 @@ class FlashAttention(Layer):
         # With one micro-batch, MindSpore would recompute all the layers that share their ends at once.
         self.has_own_ends = ctx.recomputes and ctx.micro_batches == 1
         band = {"pre_tokens": spec.window - 1} if spec.slides_within(ctx.seq_length) else {}
+        triangle = _RIGHT_DOWN if self.is_varlen else _CAUSAL
         kernel = FlashAttentionScore(
             head_num=ctx.size("cp_heads", spec.heads),
             scale_value=spec.scale,
             next_tokens=0,  # blocks above the diagonal are skipped, with either mask
             input_layout="TND" if self.is_varlen else "BSND",
-            sparse_mode=_GIVEN_MASK
-            if ctx.has_dense_mask
-            else _BAND
-            if band
-            else _RIGHT_DOWN
-            if self.is_varlen
-            else _CAUSAL,
+            sparse_mode=_GIVEN_MASK if ctx.has_dense_mask else _BAND if band else triangle,
             **band,
         )
         queries, keys = ("cp_tokens", "batch_tokens") if self.is_varlen else ("batch cp_queries", "batch seq")

@@ -165,9 +165,8 @@ class TokenLosses(Layer):
         super().__init__()
         self.view, self.inputs = ctx.global_batch_view(), HeadInputs(head, ctx, is_repeat)
         tokens = ctx.global_micro_batch_size * ctx.seq_length
-        self.options = (
-            ctx.constant(np.tile(np.array(options, np.int32), (tokens, 1)), "tokens scores") if options else None
-        )
+        repeated = np.tile(np.array(options, np.int32), (tokens, 1))
+        self.options = ctx.constant(repeated, "tokens scores") if options else None
         self.concat = ctx.op(ops.Concat(1), "tokens scores, tokens scores")
         signature = "tokens hidden, vocab hidden, tokens scores -> tokens scores"
         cell = _Result(LinearCrossEntropy(head, ctx, len(options)))

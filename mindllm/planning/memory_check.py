@@ -37,10 +37,8 @@ def warn_if_tight(config: Config, arch: Architecture, chip: Chip) -> Memory:
     planner, pool = Planner(config, arch, chip), pool_bytes(config, chip)
     layout = planner.estimate(config)
     if layout.run.loss_chunks > 1 and not config.parallel.loss_chunks:
-        chunks = layout.run.loss_chunks
-        _log.info(
-            "To make room on the card, the loss takes the vocabulary in %d chunks (parallel.loss_chunks).", chunks
-        )
+        notice = "To make room on the card, the loss takes the vocabulary in %d chunks (parallel.loss_chunks)."
+        _log.info(notice, layout.run.loss_chunks)
     if not layout.fits:
         peak = layout.memory.peak
         verdict = "will probably run" if peak > pool else f"leaves under {HEADROOM:.0%} for fragmentation, and may run"

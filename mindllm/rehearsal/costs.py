@@ -73,10 +73,8 @@ class RankCost:
                 f"\n  back end {ran.launches:,} launches, {ran.kernel_bytes / 1e9:.1f} GB through the other kernels, "
                 f"{ran.host_syncs} host waits, and {ran.allocator_peak_bytes / GIB:.1f} GiB at the allocator's peak"
             )
-            if ran.exposed_share is not None:
-                text += (
-                    f"\n  exposed  {ran.exposed_share:.0%} of the bytes sent can overlap with no matmul or attention"
-                )
+            if (share := ran.exposed_share) is not None:
+                text += f"\n  exposed  {share:.0%} of the bytes sent can overlap with no matmul or attention"
         return text
 
 

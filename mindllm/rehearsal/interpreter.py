@@ -105,11 +105,8 @@ class Interpreter:
 
     def _conform(self, node: Node, result: Any, expected: Any) -> Any:
         """Gives a result the type that the compiler gave its node, and holds it to that node's shape."""
-        if (
-            node.operator in ("call", "Depend", "MakeTuple", "TensorToTuple", "TupleGetItem")
-            or result is None
-            or not expected
-        ):
+        hands_on = node.operator in ("call", "Depend", "MakeTuple", "TensorToTuple", "TupleGetItem")
+        if hands_on or result is None or not expected:
             return result
         if not isinstance(expected, TensorType):
             return tuple(self._conform(node, *pair) for pair in zip(result, expected, strict=True))

@@ -37,9 +37,8 @@ def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tu
     config = with_loss_chunks(config, arch, find_chip(config.chip))
     parallel = _layout(config.parallel, arch, max_cards)
     kernels = execution(config, arch, find_chip(config.chip)).kernels
-    sizes: dict[str, Any] = decoder_spec(arch).shrunk(
-        Mesh.of(parallel).for_heads(arch.kv_heads // config.parallel.mp * parallel.mp)
-    )
+    mesh = Mesh.of(parallel).for_heads(arch.kv_heads // config.parallel.mp * parallel.mp)  # as many heads a card
+    sizes: dict[str, Any] = decoder_spec(arch).shrunk(mesh)
     sizes["vocab"] += padded_vocab(arch.vocab, Mesh.of(config.parallel)) > arch.vocab  # a padded one stays so
     small = replace(arch, **sizes, **_layers(arch, sum(parallel.stage_layers or ())))
     # Past this length, flash attention takes ALiBi in another form.

@@ -32,7 +32,6 @@ SplitWithSize = auto_generate.SplitWithSize
 SumExt = auto_generate.SumExt
 Swiglu = auto_generate.Swiglu
 SwigluGrad = auto_generate.SwigluGrad
-Switch = ms.ops.functional.switch
 TransposeView = auto_generate.TransposeExtView
 TupleGetItem = ms.ops.functional.tuple_getitem
 VectorNorm = auto_generate.LinalgVectorNorm
@@ -47,6 +46,13 @@ def scatter_add() -> Callable[[ms.Tensor, ms.Tensor, ms.Tensor], ms.Tensor]:
         return auto_generate.TensorScatterElements(1, "add")
     kernel = auto_generate.InplaceScatterAdd()
     return lambda x, indices, values: kernel(x, 1, indices, values)
+
+
+def switch() -> Callable[[ms.Tensor, Callable, Callable], Callable]:
+    """(condition, if_true, if_false) gives one of the two functions. MindSpore has the operator only in graphs."""
+    if ms.get_context("mode") == ms.GRAPH_MODE:
+        return ms.ops.functional.switch
+    return lambda condition, if_true, if_false: if_true if condition else if_false
 
 
 def morph(function: Callable[..., ms.Tensor], shape: Sequence[int], dtype: ms.Type) -> ms.ops.Primitive:

@@ -217,9 +217,7 @@ def kernel_costs(w: int) -> dict[str, KernelCost]:
         "fused_rms_norm": KernelCost(2 * w, 3 * w, w, 2 * w, launches=(1, 2)),
         "rope": KernelCost(11 * w, 12 * w, 0, 3 * w, launches=(5, 5)),
         "fused_rope": KernelCost(2 * w, 2 * w, 0, w),
-        "partial_rope": KernelCost(
-            5 * w, 8 * w, 0, 2 * w, launches=(6, 6)
-        ),  # beside the turning: to cut each head, and join it again
+        "partial_rope": KernelCost(5 * w, 8 * w, 0, 2 * w, launches=(6, 6)),  # to cut each head, and join it again
         # For each element of the activation's output.
         "gelu": KernelCost(2 * w, 4 * w, w, 2 * w),
         "swiglu": KernelCost(9 * w, 13 * w, 3 * w, 2 * w, launches=(3, 4)),
@@ -238,9 +236,8 @@ def kernel_costs(w: int) -> dict[str, KernelCost]:
         "plain_alibi": KernelCost(4, 0, 4, launches=(3, 0)),
         "exchange": KernelCost(0, 0, launches=(4, 4)),  # the back end lays out what Ulysses sends
         "narrow_router": KernelCost(0, 3 * w, w, w, launches=(1, 1)),
-        "sum_repeats": KernelCost(
-            0, 2 * cast + 8 if cast else 0, 0, 8 if cast else 0, launches=(0, 8)
-        ),  # of a look-up's result
+        # For each element of a look-up's result.
+        "sum_repeats": KernelCost(0, 2 * cast + 8 if cast else 0, 0, 8 if cast else 0, launches=(0, 8)),
         # MoE: for each element of the hidden states, of the slots, and of the tokens' choices; each token and slot.
         "router": KernelCost(cast, cast + 3 * w, 4, 4, launches=(2, 3)),
         "dispatch": KernelCost(6 * w, 6 * w, w, 2 * w, launches=(4, 4)),
@@ -259,10 +256,9 @@ def kernel_costs(w: int) -> dict[str, KernelCost]:
         "combine_chunks": KernelCost(0, 0, launches=(10, 0)),
         "blank_ids": KernelCost(2 * w, 2 * w, launches=(6, 1)),
         "z_loss": KernelCost(0, 0, launches=(3, 9)),
-        "norm_head": KernelCost(
-            2 * cast + 20, 2 * cast + 68, 4 + w, 12 - w, launches=(8, 14)
-        ),  # its backward pass outlives its output
         "fused_norm_head": KernelCost(2 * w, 3 * w, w, 0, launches=(2, 2)),
+        # This one's backward pass outlives its output.
+        "norm_head": KernelCost(2 * cast + 20, 2 * cast + 68, 4 + w, 12 - w, launches=(8, 14)),
     }
 
 

@@ -89,18 +89,14 @@ class HeadSpec:
     def _loss_cost(self, c: CostContext) -> Cost:
         weight, w, chunks = c.params[self.weight], c.itemsize, c.run.loss_chunks
         logits, rows = c.tokens * weight.rows / chunks, weight.rows
-        is_padded, scales_states = (
-            rows * c.mesh.shards("vocab") > self.vocab.size,
-            self.scales_hidden_states(c.run, rows),
-        )
+        is_padded = rows * c.mesh.shards("vocab") > self.vocab.size
+        scales_states = self.scales_hidden_states(c.run, rows)
         product = c.matmul(self.weight, c.tokens, c.requires_grad)
         softmax = c.kernel("logits", logits) + c.kernel("padding", logits * is_padded)
         chunk = softmax + c.kernel("loss", logits) + c.kernel("z_loss", bool(self.z_loss))
         chunk += c.kernel("one_hot_term", logits * c.kernels.one_hot * (1 + bool(self.z_loss)))
         chunk += c.kernel("scale_logits", logits * (not scales_states))
-        counts = (
-            product.counts._replace(launches=0) + (chunk.counts + OpCounts(launches=product.counts.launches)) * chunks
-        )
+        counts = product.counts._replace(launches=product.counts.launches * chunks) + chunk.counts * chunks
         # The gradient of the hidden states is widened to be scaled or summed.
         widened = (w + 4) * (chunks + 1) * (scales_states or chunks > 1) * (w < 4 or scales_states)
         of_states = widened + 12 * (chunks - 1) + (8 + 2 * w * (w < 4)) * chunks * scales_states * weight.trained

@@ -1,7 +1,5 @@
 """One optimizer step, the same for every device: sum the gradients, check, clip and update."""
 
-from collections.abc import Callable
-
 import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, ops
@@ -9,7 +7,7 @@ from mindspore import ParameterTuple, Tensor, ops
 from mindllm.config.training import OptimizerConfig
 from mindllm.nn import Layer
 from mindllm.objectives import Inputs
-from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus, Switch, VectorNorm, empty_parameter
+from mindllm.runtime._mindspore import ClearFloatStatus, GetFloatStatus, VectorNorm, empty_parameter, switch
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.gradients import Gradients
 from mindllm.runtime.world import World
@@ -112,7 +110,7 @@ class Step(Layer):
         self.split, self.sum = ops.Split(0, len(Controls._fields)), ops.ReduceSum(keep_dims=True)
         self.to_host = ops.MoveTo() if world.chip else None
         self.takes_number = ctx.kernels.adamw
-        self.switch = Switch if ms.get_context("mode") == ms.GRAPH_MODE else _eager_switch
+        self.switch = switch()
 
     def apply_update(self, gradients: Gradients, factor: Tensor, rates: Rates, totals: Tensor) -> bool:
         self.optimizer(gradients, factor, rates)
@@ -125,7 +123,7 @@ class Step(Layer):
 
     def construct(self, *inputs: Tensor) -> Tensor:
         """What `StepIO.result` reads."""
-        controls = self.split(self.controls)
+        controls = self.split(self.controls)  # by position, as a graph cannot make a `Controls` of them
         lr, loss_scale, norm_limit, first_correction, second_correction, updates, *flags_and_token_count = controls
         metrics, gradients = self.gradients(ops.reshape(loss_scale, ()) * self.metric_weights, *inputs)
         squares = self.squared_norms(gradients)
@@ -156,10 +154,6 @@ class Step(Layer):
         self.switch(applied, self.apply_update, self.skip_update)(gradients, factor, rates, totals)
         self.gradients.clear(squared)
         return result
-
-
-def _eager_switch(condition: Tensor, if_true: Callable, if_false: Callable) -> Callable:
-    return if_true if condition else if_false
 
 
 class QueuedStep(Layer):
