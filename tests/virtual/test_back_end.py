@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 
+from mindllm.api.job import Job
 from mindllm.rehearsal.back_end import run_rank
 from mindllm.rehearsal.costs import compile_report
 from mindllm.virtual import trace
-from tests.jobs import QWEN3_MOE, toy
+from tests.jobs import QWEN3_MOE, RECIPES, toy
 from tests.virtual.kit import MINDLLM, last_step, trace_of
 
 FIELDS = ("launches", "kernel_bytes", "host_syncs", "allocator_peak_bytes", "exposed_share")
@@ -71,3 +73,19 @@ def test_layers_of_packed_rows_are_recomputed_one_at_a_time():
     layout = "parallel.cp=2 parallel.recompute=full train.global_batch=2 train.precision=bf16 data.mask=segments"
     calls = [call["call"] for call in run_rank(*toy(layout), 0).calls if "FlashAttention" in call["call"]]
     assert [name.endswith("Grad") for name in calls] == [False, False, False, True, False, True]
+
+
+@pytest.mark.prove
+def test_the_allocators_peak_grows_in_proportion_to_a_cards_tokens():
+    """The 128K recipe's width and layout. With a small vocabulary, the peak is in the layers at every length."""
+
+    def peak(length):
+        settings = ["model.weights=null", "model.layers=4", "model.vocab=1024", "parallel.recompute=none"]
+        job = Job.load(RECIPES["qwen3/finetune_8b_128k"], [*settings, f"data.seq_length={length}"])
+        return run_rank(job.config, job.architecture(), 0).peak
+
+    lengths = np.array([8192, 32768, 65536, 131072])
+    peaks = np.array([peak(length) for length in lengths])
+    growth = np.diff(peaks) / np.diff(lengths)
+    print(f"peaks of {(peaks / 2**30).round(2)} GiB, and {growth.round()} bytes for each further token of a row")
+    assert 0 < growth.max() < 1.1 * growth.min()
