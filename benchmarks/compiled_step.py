@@ -189,7 +189,7 @@ def run(name, arguments):
     config, arch = job.config, job.architecture()
     steps = {}
     if arguments.side != "mindformers":
-        steps[OURS] = run_rank(config, arch, 0)
+        _, steps[OURS] = run_rank(config, arch, 0)
     if arguments.side != "mindllm":
         steps[PEER] = peer_step(config, arch, "bfloat16", arguments.keep)
         steps[PEER_FP32] = peer_step(config, arch, "float32", arguments.keep)

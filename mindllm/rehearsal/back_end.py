@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from mindllm import virtual
 from mindllm.config.schema import Config
 from mindllm.data import synthetic_batch
 from mindllm.planning.chips import find_chip
-from mindllm.rehearsal.compiler import compiler_environment
+from mindllm.rehearsal.compiler import CompiledRank, compiler_environment, step_graph
 from mindllm.rehearsal.processes import run_apart
 from mindllm.rehearsal.shrink import changed
 from mindllm.runtime import setup
@@ -58,16 +58,18 @@ def roomy_card(config: Config, folder: Path, *, checks: bool = True) -> dict[str
     return compiler_environment(chip, folder, checks=checks)
 
 
-def run_rank(config: Config, arch: Architecture, rank: int, held: Sequence[str] | None = None) -> TracedStep:
-    """`held` names the rank's parameters, where a pipeline leaves it only some."""
+def run_rank(config: Config, arch: Architecture, rank: int, out: Path | None = None) -> tuple[CompiledRank, TracedStep]:
+    """The graph that `compile_ranks` would give, and a step of it, from one compilation."""
     plain = {"device_id": None, "compile_cache": None, "save_graphs": False, "profile_steps": None}
     config = changed(config, device="ascend", ascend=plain | {"max_memory_gb": POOL_GIB})
     with tempfile.TemporaryDirectory(prefix="mindllm-") as folder:
-        task = partial(_run_steps, config, arch, rank, held, Path(folder))
+        task = partial(_run_steps, config, arch, rank, out.resolve() if out else None, Path(folder))
         return run_apart({f"running rank {rank}": task}, roomy_card(config, Path(folder)))[0]
 
 
-def _run_steps(config: Config, arch: Architecture, rank: int, held: Sequence[str] | None, folder: Path) -> TracedStep:
+def _run_steps(
+    config: Config, arch: Architecture, rank: int, out: Path | None, folder: Path
+) -> tuple[CompiledRank, TracedStep]:
     import mindspore as ms
 
     from mindllm.training.engine import TrainEngine
@@ -75,12 +77,14 @@ def _run_steps(config: Config, arch: Architecture, rank: int, held: Sequence[str
     world = setup.start_simulated(config, rank)
     engine = TrainEngine(config, arch, world)
     engine.compile()
-    for name in held or engine.parameters:  # On the host, they would take minutes and gigabytes.
+    compiled = CompiledRank(world, step_graph(engine, rank, out), [])
+    for name in compiled.step.parameters.values():  # On the host, they would take minutes and gigabytes.
         parameter = engine.parameters[name]
         parameter.set_data(ms.mint.zeros(parameter.shape, dtype=parameter.dtype), slice_shape=parameter.sliced)
     batch = synthetic_batch(config, arch.vocab, step=1, dp_rank=world.dp_rank)
     feeds = engine.prefetch((step, batch) for step in range(1, _STEPS + 1))
-    return trace_step(lambda step: engine.step(next(feeds), StepArgs(step, config.optimizer.lr, 1.0, step - 1)), folder)
+    lr = config.optimizer.lr
+    return compiled, trace_step(lambda step: engine.step(next(feeds), StepArgs(step, lr, 1.0, step - 1)), folder)
 
 
 def trace_step(run: Callable[[int], object], folder: Path) -> TracedStep:

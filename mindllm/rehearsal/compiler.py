@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from mindllm import host, virtual
 from mindllm.config.schema import Config
@@ -16,6 +16,9 @@ from mindllm.rehearsal.processes import run_apart
 from mindllm.runtime.setup import join, set_mode
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
+
+if TYPE_CHECKING:
+    from mindllm.training.engine import TrainEngine
 
 Compiled = TypeVar("Compiled")
 
@@ -73,13 +76,21 @@ def _compile(config: Config, arch: Architecture, evaluation: bool, out: Path | N
 
     engine = TrainEngine(config, arch, world)
     engine.compile_step()
+    step = step_graph(engine, world.rank, out)
+    forward = [from_mindir(compiled_graph(cell)) for cell in engine.evaluator.cells()] if evaluation else []
+    return CompiledRank(world, step, forward)
+
+
+def step_graph(engine: "TrainEngine", rank: int, out: Path | None) -> Graph:
+    """Of an engine that has compiled. With `out`, it is saved there as MindIR."""
+    from mindllm.runtime._mindspore import compiled_graph
+
     message = compiled_graph(engine.cell)
     if out:
-        (out / f"rank_{world.rank}.mindir").write_bytes(message.SerializeToString())
+        (out / f"rank_{rank}.mindir").write_bytes(message.SerializeToString())
     step = from_mindir(message)
     for value, name in step.parameters.items():
         held, taken = engine.parameters[name].shape, step.types[value].shape
         if held != taken:
-            raise RunError(f"rank {world.rank} would hold {name} as {held}, but its graph takes {taken}")
-    forward = [from_mindir(compiled_graph(cell)) for cell in engine.evaluator.cells()] if evaluation else []
-    return CompiledRank(world, step, forward)
+            raise RunError(f"rank {rank} would hold {name} as {held}, but its graph takes {taken}")
+    return step

@@ -101,35 +101,36 @@ def compile_report(config: Config, arch: Architecture, out: Path, *, back_end: b
     # The loss's chunks are chosen here, as the back end runs with a larger pool.
     config = changed(with_loss_chunks(config, arch, chip), train={"mode": "graph"})
     with console.phase(f"Compiling {counted(parallel.pp, 'stage')} at full size"):
-        compiled = compile_ranks(config, arch, range(0, parallel.cards, Mesh.of(parallel).stage_size), out=out)
+        firsts = range(0, parallel.cards, Mesh.of(parallel).stage_size)
+        ran, note = _through_back_end(config, arch, firsts, out) if back_end else ([], "")
+        ran = ran or [(rank, None) for rank in compile_ranks(config, arch, firsts, out=out)]
     with console.phase("Counting"):
-        ranks = [rank_cost(config, arch, stage, rank) for stage, rank in enumerate(compiled)]
+        ranks = [replace(rank_cost(config, arch, i, rank), back_end=cost) for i, (rank, cost) in enumerate(ran)]
     notes = [*execution(config, arch, chip).kernels.notices, *host.rehearsal_notes()]
     if arch.is_dropless and parallel.ep > 1:
         notes.append(EVEN_LOADS)
-    if back_end:
-        ranks, note = _with_back_end(config, arch, ranks, compiled)
+    if note:
         notes.append(note)
     notes.append("The other figures are counts from the compiled graphs. Nothing was measured on a card.")
     heading = f"One optimizer step on {describe(parallel)}, {chip.name}; graphs in {storage.address(out)}"
     return CostReport(heading, ranks, notes)
 
 
-def _with_back_end(
-    config: Config, arch: Architecture, ranks: list[RankCost], compiled: list[CompiledRank]
-) -> tuple[list[RankCost], str]:
+def _through_back_end(
+    config: Config, arch: Architecture, ranks: range, out: Path
+) -> tuple[list[tuple[CompiledRank, BackEndCost | None]], str]:
+    """Each rank's graph and what a step of it took, or none if the back end cannot run them; and a note."""
     left_out = "The back end's launches, bytes, waits, peak and overlap are left out:"
     if config.parallel.cards > 1 and host.has_mindspore("<2.7.1"):
-        return ranks, f"{left_out} MindSpore can start a rank without its peers only from 2.7.1 on."
+        return [], f"{left_out} MindSpore can start a rank without its peers only from 2.7.1 on."
     if reason := why_no_cards(config):
-        return ranks, f"{left_out} {reason}."
-    try:
-        with console.phase("Running each stage on a virtual card"):
-            costs = [run_rank(config, arch, it.world.rank, [*it.step.parameters.values()]).cost() for it in compiled]
-    except RunError as error:
-        return ranks, f"{left_out} {error}"
+        return [], f"{left_out} {reason}."
     note = "The back end ran on a virtual card, so its peak lacks CANN's workspaces and HCCL's buffers."
-    return [replace(rank, back_end=cost) for rank, cost in zip(ranks, costs, strict=True)], note
+    try:
+        ran = (run_rank(config, arch, rank, out) for rank in ranks)
+        return [(compiled, step.cost()) for compiled, step in ran], note
+    except RunError as error:
+        return [], f"{left_out} {error}"
 
 
 def rank_cost(config: Config, arch: Architecture, stage: int, compiled: CompiledRank) -> RankCost:

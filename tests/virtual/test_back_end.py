@@ -1,6 +1,7 @@
 """What `compile` reports of the back end, against the trace of a step that really ran."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,24 +47,27 @@ def test_at_jit_level_o1_they_are_left_out_by_name(cli, tiny_recipe, tmp_path):
 def test_a_rank_alone_multiplies_and_sends_what_its_graph_says(monkeypatch, tmp_path, layout):
     steps = []
     monkeypatch.setattr("mindllm.rehearsal.costs.run_rank", lambda *job: steps.append(run_rank(*job)) or steps[-1])
-    report = compile_report(*toy(layout, "train.precision=bf16 data.seq_length=256"), tmp_path)
+    job = toy(layout, "train.precision=bf16 data.seq_length=256")
+    report = compile_report(*job, tmp_path)
     assert len(steps) == len(report.ranks), report.notes
-    for rank, step in zip(report.ranks, steps, strict=True):
+    for rank, (_, step) in zip(report.ranks, steps, strict=True):
         assert trace.matmul_flops(step.calls) == pytest.approx(rank.counts.matmul_flops, rel=1e-3)
         assert trace.sent_bytes(step.calls) == pytest.approx(rank.counts.sent_bytes.total(), rel=1e-3)
         assert 0 < rank.as_json()["exposed_share"] < 1
         assert f"exposed  {rank.back_end.exposed_share:.0%}" in rank.summary()
+    if "ep=" in layout:  # The back end rewrites all-to-alls, but not in the graph that is counted.
+        assert compile_report(*job, tmp_path, back_end=False).ranks == [replace(report.ranks[0], back_end=None)]
 
 
 @pytest.mark.ci
 def test_gathers_of_weights_and_the_backward_pass_s_collectives_can_overlap():
     """Without MindSpore's switches, nearly every byte of this layout is exposed."""
     layout = "parallel.dp=2 parallel.mp=4 parallel.sequence=true parallel.shard_optimizer=true train.global_batch=4"
-    calls = run_rank(*toy(layout, "train.precision=bf16 train.micro_batch=1 model.layers=3 model.head=plain"), 0).calls
+    _, step = run_rank(*toy(layout, "train.precision=bf16 train.micro_batch=1 model.layers=3 model.head=plain"), 0)
     for name, size in (("HcclAllGather", 2), ("HcclReduceScatter", 2), ("HcclReduceScatter", 4)):
         every, exposed = (
             trace.sent_bytes([call for call in some if (call["call"], call["size"]) == (name, size)])
-            for some in (trace.collectives(calls), trace.exposed(calls))
+            for some in (trace.collectives(step.calls), trace.exposed(step.calls))
         )
         assert exposed < 0.7 * every, (name, size)
 
@@ -71,7 +75,7 @@ def test_gathers_of_weights_and_the_backward_pass_s_collectives_can_overlap():
 @pytest.mark.ci
 def test_layers_of_packed_rows_are_recomputed_one_at_a_time():
     layout = "parallel.cp=2 parallel.recompute=full train.global_batch=2 train.precision=bf16 data.mask=segments"
-    calls = [call["call"] for call in run_rank(*toy(layout), 0).calls if "FlashAttention" in call["call"]]
+    calls = [call["call"] for call in run_rank(*toy(layout), 0)[1].calls if "FlashAttention" in call["call"]]
     assert [name.endswith("Grad") for name in calls] == [False, False, False, True, False, True]
 
 
@@ -82,7 +86,7 @@ def test_the_allocators_peak_grows_in_proportion_to_a_cards_tokens():
     def peak(length):
         settings = ["model.weights=null", "model.layers=4", "model.vocab=1024", "parallel.recompute=none"]
         job = Job.load(RECIPES["qwen3/finetune_8b_128k"], [*settings, f"data.seq_length={length}"])
-        return run_rank(job.config, job.architecture(), 0).peak
+        return run_rank(job.config, job.architecture(), 0)[1].peak
 
     lengths = np.array([8192, 32768, 65536, 131072])
     peaks = np.array([peak(length) for length in lengths])
