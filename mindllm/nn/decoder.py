@@ -16,7 +16,7 @@ from mindllm.nn.latent_attention import build_latent_attention
 from mindllm.nn.masks import build_masks
 from mindllm.nn.mlp import MLP
 from mindllm.nn.moe import MoE, TokenMask
-from mindllm.nn.norm import build_norm
+from mindllm.nn.norm import build_final_norm, build_norm
 from mindllm.nn.positions import DynamicRotaryEmbedding, RotaryEmbedding
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec
@@ -175,7 +175,7 @@ class CausalLM(Layer):
     def __init__(self, spec: DecoderSpec, ctx: BuildContext) -> None:
         super().__init__()
         self.decoder = Decoder(spec, ctx)
-        self.final_norm, self.head = build_norm(spec.output.norm, ctx, "final_norm."), Head(spec.output.head, ctx)
+        self.final_norm, self.head = build_final_norm(spec.output.norm, ctx, ""), Head(spec.output.head, ctx)
         self.set_train(False)
 
     def hidden_states(self, input_ids: Tensor, position_ids: Tensor, mask_input: Tensor) -> Tensor:
@@ -197,7 +197,7 @@ class MTPLayer(Layer):
         self.concat = ctx.op(ops.Concat(1), "sp_tokens hidden, sp_tokens hidden")
         self.merge = ctx.op(ops.MatMul(transpose_b=True), "sp_tokens pair, hidden pair")
         self.stage = Stage([(prefix, spec.block)], ctx, follows_router)
-        self.final_norm = build_norm(spec.norm, ctx, f"{prefix}final_norm.")
+        self.final_norm = build_final_norm(spec.norm, ctx, prefix)
 
     def construct(
         self,

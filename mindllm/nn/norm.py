@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm over the last axis, computed in fp32."""
 
+from dataclasses import replace
+
 import mindspore as ms
 from mindspore import Tensor, ops
 
@@ -72,3 +74,8 @@ def build_norm(spec: NormSpec, ctx: BuildContext, prefix: str | None, leading: s
     """`leading` names the axes before the last. LayerNorm is for the hidden states alone."""
     ctx = ctx.recomputed("selective")
     return LayerNorm(spec, ctx, prefix) if spec.kind == "layer" and prefix else RMSNorm(spec, ctx, prefix, leading)
+
+
+def build_final_norm(spec: NormSpec, ctx: BuildContext, prefix: str) -> Layer:
+    """Never recomputed: in a cell that micro-batches share, MindSpore cannot then compile the loss that follows."""
+    return build_norm(spec, replace(ctx, recompute="none"), f"{prefix}final_norm.")

@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 from mindllm.nn import Layer
 from mindllm.nn.decoder import Decoder, MTPLayer
 from mindllm.nn.loss import TokenLosses, WeightedSum
-from mindllm.nn.norm import build_norm
+from mindllm.nn.norm import build_final_norm
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.decoder import DecoderSpec, OutputSpec
 
@@ -44,7 +44,7 @@ class Scored(Layer):
         options: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self.final_norm, self.losses = build_norm(spec.norm, ctx, "final_norm."), TokenLosses(spec.head, ctx, options)
+        self.final_norm, self.losses = build_final_norm(spec.norm, ctx, ""), TokenLosses(spec.head, ctx, options)
         self.total, self.column = total, column
 
     def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:

@@ -106,10 +106,10 @@ class OutputSpec:
 
     def cost(self, c: CostContext, prefix: str) -> Cost:
         is_saved = self.head.saves_input(c)
-        cost = self.norm.cost(c, f"{prefix}final_norm.", is_saved) + self.head.cost(c)
+        cost = self.norm.final_cost(c, prefix, is_saved) + self.head.cost(c)
         for depth, layer in enumerate(self.mtp):
             cost += layer.cost(c, f"{prefix}mtp.{depth}.")
-            cost += layer.norm.cost(c, f"{prefix}mtp.{depth}.final_norm.", is_saved) + self.head.cost(c, is_repeat=True)
+            cost += layer.norm.final_cost(c, f"{prefix}mtp.{depth}.", is_saved) + self.head.cost(c, is_repeat=True)
         return cost
 
 

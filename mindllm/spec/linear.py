@@ -23,8 +23,15 @@ class NormSpec:
     def cost(self, c: CostContext, prefix: str, saves_output: bool = False, size: int | None = None) -> Cost:
         """Of the hidden states, unless it is of `size` other elements."""
         c.requires_grad |= c.params[f"{prefix}gain"].trained
-        kernel = "fused_rms_norm" if c.kernels.rms_norm else f"{self.kind}_norm"
-        return c.cheap_kernel(kernel, size or c.hidden_states, size or c.hidden_states, saves_output)
+        return c.cheap_kernel(self._kernel(c), size or c.hidden_states, size or c.hidden_states, saves_output)
+
+    def final_cost(self, c: CostContext, prefix: str, saves_output: bool) -> Cost:
+        """Before a head, where it is never recomputed."""
+        c.requires_grad |= c.params[f"{prefix}final_norm.gain"].trained
+        return c.kernel(self._kernel(c), c.hidden_states) + c.save(c.hidden_states * saves_output)
+
+    def _kernel(self, c: CostContext) -> str:
+        return "fused_rms_norm" if c.kernels.rms_norm else f"{self.kind}_norm"
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ EXTRAS = {
     "dropless-copies": f"{QWEN3_MOE} parallel.dp=2 parallel.mp=2 parallel.ep=2 parallel.shard_optimizer=true "
     "parallel.shard_accumulators=true model.shared_experts=1",
     "dropless-partial-rope": f"{GLM4_MOE} parallel.mp=2 parallel.pp=2 parallel.ep=2 {SEQUENCE} model.mtp_depth=1",
+    "dropless-selective": f"{DEEPSEEK} parallel.dp=2 parallel.ep=2 parallel.recompute=selective train.precision=bf16 "
+    "model.mtp_depth=1",
     "latent-lora": f"{DEEPSEEK} {ADAPTERS} lora.targets=all parallel.mp=2 parallel.ep=2 {SEQUENCE} model.q_lora_rank=0",
     "window-band": "model.family=mistral model.sliding_window=5 model.rope_scaling.kind=dynamic model.positions=8 "
     f"model.rope_scaling.factor=4 parallel.mp=2 parallel.dp=2 {SEQUENCE} data.mask=segments data.packing=false",
@@ -116,8 +118,8 @@ def test_one_card_loops_over_its_micro_batches():
 
 @pytest.mark.ci
 def test_experts_split_over_two_ranks_with_a_further_head():
-    """The head is tied, and micro-batches accumulate."""
-    assert_matches(EXPERTS, "model.top_k=2 model.mtp_depth=1 parallel.dp=2 parallel.ep=2")
+    """The head is tied, micro-batches accumulate, and each loss reads a norm's result directly."""
+    assert_matches(EXPERTS, "model.top_k=2 model.mtp_depth=1 parallel.dp=2 parallel.ep=2 parallel.recompute=selective")
 
 
 @pytest.mark.prove
