@@ -92,7 +92,8 @@ class HeadSpec:
         is_padded = rows * c.mesh.shards("vocab") > self.vocab.size
         scales_states = self.scales_hidden_states(c.run, rows)
         product = c.matmul(self.weight, c.tokens, c.requires_grad)
-        softmax = c.kernel("logits", logits) + c.kernel("padding", logits * is_padded)
+        # Only the last chunk of the last rank adds any padding. These counts are the first rank's.
+        softmax = c.kernel("logits", logits) + c.kernel("padding", logits * (rows > self.vocab.size) / chunks)
         chunk = softmax + c.kernel("loss", logits) + c.kernel("z_loss", bool(self.z_loss))
         chunk += c.kernel("one_hot_term", logits * c.kernels.one_hot * (1 + bool(self.z_loss)))
         chunk += c.kernel("scale_logits", logits * (not scales_states))
