@@ -22,6 +22,5 @@ optimizer:
   warmup_fraction: 0.03
   final_lr: 2e-6
   weight_decay: 1e-4
-# The chunks leave room for gradients on their way to the sharded accumulators.
-parallel: {dp: 8, shard_optimizer: true, shard_accumulators: true, recompute: selective, loss_chunks: 8}
+parallel: {dp: 4, pp: 2, shard_optimizer: true, recompute: selective}
 checkpoint: {every: 500}

@@ -135,7 +135,8 @@ def param_cost(
     # No product comes before the first look-up, nor after its accumulator is ready.
     gather = OpCounts.sending(axis, w * size * ring(param.optimizer_shards), overlaps=not look_ups)
     reduced = (4 if mode.has_accumulators else w) * size * ring(replicas) * (1 if is_cut else 2)
-    reduce = OpCounts.sending(axis, reduced, overlaps=not (look_ups and mode.has_accumulators))
+    is_awaited = mode.shard_accumulators or (look_ups and mode.has_accumulators)
+    reduce = OpCounts.sending(axis, reduced, overlaps=not is_awaited)
     cost.optimizer = (8 if w == 4 else 12) * owned
     cost.floor += cost.optimizer + (4 * summed if mode.has_accumulators else w * owned)
     cost.gradients, cost.scratch = update.gradient * owned, update.scratch * owned

@@ -5,22 +5,26 @@ import tempfile
 from pathlib import Path
 
 from mindllm.config.schema import Config
-from mindllm.spec.execution import Kernels
+from mindllm.spec.execution import Execution
 
 _FORWARD_AND_BACKWARD = 3
 
 
 def configure_overlap(config: Config) -> None:
     """Sharded weights are gathered in the order of their use, ahead of the forward pass."""
+    import mindspore as ms
+
     level = _FORWARD_AND_BACKWARD if config.ascend.mc2 else 0
     _switch(computation_allgather_overlap=True, computation_communication_fusion_level=level)
+    if config.parallel.shard_accumulators and config.accumulation > 1:
+        # The default order waits for no reduction until it must, and so holds a whole model's gradients in fp32.
+        ms.set_context(exec_order="dfs")
 
 
-def overlap_backward_pass(kernels: Kernels, has_tied_replica: bool) -> None:
+def overlap_backward_pass(run: Execution, has_tied_replica: bool) -> None:
     """Each switch is off where it would make a cycle of the graph."""
     _switch(
-        # A weight's gradient is multiplied while a collective runs. Plain attention's keys would be taken for one.
-        grad_matmul_communication_overlap=kernels.flash_attention,
+        grad_matmul_communication_overlap=run.overlaps_weight_gradients,
         # Gradients are reduced during the last micro-batch. But the sum over a tied table's replicas waits for them.
         grad_computation_allreduce_overlap=not has_tied_replica,
     )

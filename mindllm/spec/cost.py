@@ -177,10 +177,9 @@ class CostContext:
         return self._over_mp(self.itemsize * self.gathered * ring(self.mesh.mp) * rings)
 
     def _over_mp(self, size: float) -> Cost:
-        """Under flash attention, MindSpore runs a weight's gradient beside just over half of those going backward."""
-        return self.passes(
-            OpCounts(mp=size), OpCounts.sending("mp", size, overlaps=0.55 * self.kernels.flash_attention)
-        )
+        """MindSpore can run a weight's gradient beside just over half of those going backward."""
+        overlaps = 0.55 * self.run.overlaps_weight_gradients
+        return self.passes(OpCounts(mp=size), OpCounts.sending("mp", size, overlaps))
 
     def summed(self, terms: int, size: int) -> Cost:
         """The sum of a tensor's gradients from each of its uses."""

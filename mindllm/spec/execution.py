@@ -60,6 +60,15 @@ class Execution:
         return not self.kernels.flash_attention or (self.isolates_samples and not self.kernels.varlen_attention)
 
     @property
+    def overlaps_weight_gradients(self) -> bool:
+        """Whether MindSpore may move the products that make them next to the backward pass's collectives.
+
+        It would take plain attention's keys for a weight. And where that pass also sums gradients over ranks, it would
+        hold every layer's operands for the end, and make a cycle through a LayerNorm.
+        """
+        return self.kernels.flash_attention and self.has_accumulators and not self.shard_accumulators
+
+    @property
     def alibi_rows(self) -> int:
         """The queries that ALiBi's bias is made for."""
         return self.seq_length if self.has_dense_mask else min(self.seq_length, ALIBI_ROWS)

@@ -70,3 +70,6 @@ def covering_jobs():
 def overrides(job):
     rows = f"train.global_batch={job['dp'] * 2 * (job['micro_batches'] + (job['pp'] == 'interleaved'))}"
     return [rows, *(OPTIONS[name][choice] for name, choice in job.items())]
+
+
+JOBS = {"-".join(map(str, job.values())): job for job in covering_jobs()}

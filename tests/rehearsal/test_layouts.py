@@ -10,7 +10,7 @@ from mindllm.rehearsal.proof import compile_and_replay
 from tests.jobs import DEEPSEEK, GLM4_MOE, INTERLEAVED, QWEN3_MOE, toy
 from tests.rehearsal import matrix
 
-JOBS = list(matrix.covering_jobs())
+JOBS = matrix.JOBS.values()
 MODELS = matrix.OPTIONS["model"]
 EIGHT_CARDS = "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.shard_optimizer=true"
 EVERYTHING = (
@@ -142,7 +142,7 @@ def test_each_model_on_the_basic_layouts(model, layout):
 
 
 @pytest.mark.prove
-@pytest.mark.parametrize("job", JOBS, ids=["-".join(map(str, job.values())) for job in JOBS])
+@pytest.mark.parametrize("job", JOBS, ids=matrix.JOBS)
 def test_every_pair_of_options(job):
     assert_matches(*matrix.overrides(job))
 

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 from mindllm.api.job import Job
+from mindllm.planning.chips import find_chip
+from mindllm.planning.search import Planner
 from mindllm.rehearsal.back_end import run_rank
 from mindllm.rehearsal.costs import compile_report
 from mindllm.virtual import trace
 from tests.jobs import QWEN3_MOE, RECIPES, toy
+from tests.rehearsal import matrix
 from tests.virtual.kit import MINDLLM, last_step, trace_of
 
 FIELDS = ("launches", "kernel_bytes", "host_syncs", "allocator_peak_bytes", "exposed_share")
@@ -77,6 +80,33 @@ def test_layers_of_packed_rows_are_recomputed_one_at_a_time():
     layout = "parallel.cp=2 parallel.recompute=full train.global_batch=2 train.precision=bf16 data.mask=segments"
     calls = [call["call"] for call in run_rank(*toy(layout), 0)[1].calls if "FlashAttention" in call["call"]]
     assert [name.endswith("Grad") for name in calls] == [False, False, False, True, False, True]
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "model.family=bloom train.global_batch=4 parallel.recompute=full",
+        "model.family=llama parallel.shard_accumulators=true model.hidden=1024 model.ffn=4096",
+    ],
+    ids=["one-micro-batch", "sharded-accumulators"],
+)
+def test_gradients_that_are_summed_in_the_backward_pass_do_not_pile_up(layout, tmp_path):
+    sizes = "model.layers=3 model.hidden=512 model.ffn=2048 model.heads=8 data.seq_length=1024 data.packing=false"
+    config, arch = toy(
+        sizes, "data.mask=segments train.precision=bf16 parallel.dp=2 parallel.shard_optimizer=true", layout
+    )
+    report = compile_report(config, arch, tmp_path)
+    estimate = Planner(config, arch, find_chip(config.chip)).estimate(config).memory.peak
+    assert report.ranks[0].back_end, report.notes
+    assert report.ranks[0].back_end.allocator_peak_bytes == pytest.approx(estimate, rel=0.15)
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("job", matrix.JOBS.values(), ids=matrix.JOBS)
+def test_every_pair_of_options_passes_the_back_end(job, tmp_path):
+    report = compile_report(*toy(*matrix.overrides(job)), tmp_path)
+    assert all(rank.back_end for rank in report.ranks), report.notes
 
 
 @pytest.mark.prove

@@ -20,6 +20,8 @@ CASES = {
     "gpt2-pp": "model.family=gpt2 parallel.pp=2 model.dropout=0.1 parallel.recompute=full ascend.sink=false",
     "gpt2-interleaved": f"model.family=gpt2 {INTERLEAVED} parallel.dp=2 parallel.shard_optimizer=true "
     "train.global_batch=16 train.precision=bf16",
+    "llama-interleaved-accumulators": f"model.family=llama {INTERLEAVED} parallel.dp=2 parallel.shard_optimizer=true "
+    "parallel.shard_accumulators=true",
     "gpt_moe-ep": f"{EXPERTS} model.top_k=2",
     "gpt_moe-ep-910a": f"{EXPERTS} chip=910A train.precision=fp16",
     "gpt_moe-ep-bf16": f"{EXPERTS} train.precision=bf16",
@@ -36,6 +38,8 @@ CASES = {
     "model.rope_scaling.factor=4 train.precision=bf16 data.mask=segments data.packing=false",
     "qwen3-packed": f"{QWEN3} parallel.dp=2 train.precision=bf16 data.mask=segments",
     "qwen3-cp": f"{QWEN3} parallel.cp=2 parallel.shard_optimizer=true parallel.loss_chunks=3",
+    "qwen3-cp-one-micro-batch": f"{QWEN3} parallel.cp=2 parallel.shard_optimizer=true parallel.recompute=full "
+    "train.precision=bf16 data.mask=segments train.global_batch=2",
     "qwen3-gathered-keys": f"{QWEN3} parallel.cp=4 parallel.shard_optimizer=true parallel.recompute=full "
     "train.precision=bf16 data.mask=segments parallel.loss_chunks=2",
     "glm4_moe-lora": f"{GLM4_MOE} lora.targets=all parallel.dp=2 train.precision=fp16",
