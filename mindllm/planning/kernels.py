@@ -23,6 +23,16 @@ def flash_alibi_overflows(run: Execution, arch: Architecture) -> bool:
     return arch.position_scheme == "alibi" and run.precision == "fp16" and largest > FP16_MAX
 
 
+def _can_overlap_wgrad(run: Execution, arch: Architecture) -> bool:
+    """MindSpore then puts each gradient after the sum of the one before: a cycle, if one kernel makes two of them.
+
+    Where the backward pass itself sums over dp, it would also hold every layer's operands for the end. It needs flash
+    attention too, or it takes the keys for a weight.
+    """
+    sums_later = run.mesh.dp_cp == 1 or (run.has_accumulators and not run.shard_accumulators)
+    return arch.norm == "rms" and sums_later
+
+
 def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowed: FusedConfig) -> Kernels:
     """`chip` is None on CPU."""
     if chip is None:
@@ -69,6 +79,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         if wanted and unmet:
             notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
     chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(run, arch)
+    chosen["overlap_wgrad"] = chosen["flash_attention"] and _can_overlap_wgrad(run, arch)
     chosen |= {"grouped_matmul": arch.is_dropless, "mixed_types": True}
     return Kernels(**chosen, notices=tuple(notices), narrow_router=chip.first_generation, one_hot=chip.first_generation)
 

@@ -178,7 +178,7 @@ class CostContext:
 
     def _over_mp(self, size: float) -> Cost:
         """MindSpore can run a weight's gradient beside just over half of those going backward."""
-        overlaps = 0.55 * self.run.overlaps_weight_gradients
+        overlaps = 0.55 * self.kernels.overlap_wgrad
         return self.passes(OpCounts(mp=size), OpCounts.sending("mp", size, overlaps))
 
     def summed(self, terms: int, size: int) -> Cost:

@@ -24,6 +24,7 @@ class Kernels:
     grouped_matmul: bool = False  # without it, every dropless expert computes every token
     notices: tuple[str, ...] = ()
     bounded_alibi: bool = False  # flash attention's bias held within fp16's range
+    overlap_wgrad: bool = False  # the products that make weights' gradients run beside the backward pass's collectives
     mixed_types: bool = False  # a card's norm widens its operand as it reads, and its copy rounds as it writes
 
     # The first-generation 910 has no product in fp32, and by CANN's manual no aclnnScatterAdd.
@@ -58,15 +59,6 @@ class Execution:
     def has_dense_mask(self) -> bool:
         """Whether attention takes a mask of seq x seq."""
         return not self.kernels.flash_attention or (self.isolates_samples and not self.kernels.varlen_attention)
-
-    @property
-    def overlaps_weight_gradients(self) -> bool:
-        """Whether MindSpore may move the products that make them next to the backward pass's collectives.
-
-        It would take plain attention's keys for a weight. And where that pass also sums gradients over ranks, it would
-        hold every layer's operands for the end, and make a cycle through a LayerNorm.
-        """
-        return self.kernels.flash_attention and self.has_accumulators and not self.shard_accumulators
 
     @property
     def alibi_rows(self) -> int:

@@ -12,11 +12,25 @@ from mindllm.planning.search import Planner
 from mindllm.rehearsal.back_end import run_rank
 from mindllm.rehearsal.costs import compile_report
 from mindllm.virtual import trace
-from tests.jobs import QWEN3_MOE, RECIPES, toy
+from tests.jobs import DEEPSEEK, GLM4_MOE, QWEN3_MOE, RECIPES, toy
 from tests.rehearsal import matrix
 from tests.virtual.kit import MINDLLM, last_step, trace_of
 
 FIELDS = ("launches", "kernel_bytes", "host_syncs", "allocator_peak_bytes", "exposed_share")
+MODELS = {
+    "gpt2": "model.family=gpt2",
+    "bloom": "model.family=bloom",
+    "gpt_moe": "model.family=gpt_moe parallel.ep=2",
+    "normalized-head": "model.z_loss=0.01 model.mtp_depth=1 parallel.recompute=selective",
+    "biases-tied": "model.family=qwen2 model.head=tied model.mtp_depth=1 parallel.loss_chunks=2",
+    "plain-norms": "model.family=qwen3 ascend.fused.rms_norm=false train.freeze=[layers.0.mlp_norm.*]",
+    "lora": "model.family=llama lora.targets=all lora.modules_to_save=[embedding,head]",
+    "gathered-keys": "model.family=qwen3 model.kv_heads=2 parallel.cp=2 parallel.recompute=full",
+    "one-micro-batch": "model.family=qwen3 model.head=tied parallel.dp=1 train.global_batch=2",
+    "qwen3_moe": f"{QWEN3_MOE} parallel.ep=2 parallel.recompute=full",
+    "glm4_moe": f"{GLM4_MOE} parallel.ep=4",
+    "deepseek_v3": f"{DEEPSEEK} parallel.ep=2 model.mtp_depth=1",
+}
 
 
 @pytest.mark.ci
@@ -102,11 +116,24 @@ def test_gradients_that_are_summed_in_the_backward_pass_do_not_pile_up(layout, t
     assert report.ranks[0].back_end.allocator_peak_bytes == pytest.approx(estimate, rel=0.15)
 
 
+def assert_passes(folder, *settings):
+    report = compile_report(*toy(*settings), folder)
+    assert all(rank.back_end for rank in report.ranks), report.notes
+
+
 @pytest.mark.prove
 @pytest.mark.parametrize("job", matrix.JOBS.values(), ids=matrix.JOBS)
 def test_every_pair_of_options_passes_the_back_end(job, tmp_path):
-    report = compile_report(*toy(*matrix.overrides(job)), tmp_path)
-    assert all(rank.back_end for rank in report.ranks), report.notes
+    assert_passes(tmp_path, *matrix.overrides(job))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.ci if name == "gpt2" else pytest.mark.prove) for name in MODELS]
+)
+def test_overlap_makes_no_cycle_of_any_kind_of_layer(name, tmp_path):
+    """Only the back end orders the sums of gradients, and only under flash attention does it move the products."""
+    layout = "parallel.dp=2 parallel.mp=2 parallel.sequence=true parallel.shard_optimizer=true train.precision=bf16"
+    assert_passes(tmp_path, layout, "data.mask=segments", MODELS[name])
 
 
 @pytest.mark.prove
