@@ -132,11 +132,10 @@ def param_cost(
     # The ranks of the stage that sum the gradient, and their mesh axis.
     replicas = shard.replicas // len(param.stages) * param.optimizer_shards
     axis = mesh.stage_axes(param.axes)[0].removesuffix("_cp")
-    # No product comes before the first look-up, nor after its accumulator is ready.
+    # No product comes before the first look-up, nor after its gradient. Sharded accumulators wait for each sum.
     gather = OpCounts.sending(axis, w * size * ring(param.optimizer_shards), overlaps=not look_ups)
     reduced = (4 if mode.has_accumulators else w) * size * ring(replicas) * (1 if is_cut else 2)
-    is_awaited = mode.shard_accumulators or (look_ups and mode.has_accumulators)
-    reduce = OpCounts.sending(axis, reduced, overlaps=not is_awaited)
+    reduce = OpCounts.sending(axis, reduced, overlaps=not (look_ups or mode.shard_accumulators))
     cost.optimizer = (8 if w == 4 else 12) * owned
     cost.floor += cost.optimizer + (4 * summed if mode.has_accumulators else w * owned)
     cost.gradients, cost.scratch = update.gradient * owned, update.scratch * owned
