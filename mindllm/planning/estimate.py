@@ -153,7 +153,7 @@ def param_cost(
         cost.each.counts += (reduce + OpCounts(traffic=12 * owned)) * uses
     else:  # an all-reduce writes its result back into the accumulator
         cost.once += reduce + over(size, OpCounts(traffic=12, launches=1)) * (replicas > 1 and not is_cut)
-    if not is_cut or mode.shard_accumulators:  # the accumulator is the gradient
+    if (not is_cut or mode.shard_accumulators) and len(param.stages) == 1:  # the accumulator is the gradient
         cost.gradients = 0
     return cost
 
