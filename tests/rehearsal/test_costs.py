@@ -3,6 +3,9 @@
 import json
 import math
 import resource
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -122,11 +125,17 @@ def test_sharded_accumulators_compile_for_a_deep_model(tiny_recipe, tmp_path):
     assert memory["accumulators"] == memory["weights"]
 
 
+def compiled(recipe, folder):
+    command = [sys.executable, "-m", "mindllm", "compile", "--config", RECIPES[recipe], "--out", folder, "--json"]
+    report = json.loads(subprocess.check_output(command, cwd=folder, timeout=3600))
+    return report | {"recipe": recipe, "host_bytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024}
+
+
 @pytest.mark.prove
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_compiles_at_full_size_and_fits_its_cards(cli, tmp_path, recipe):
-    report = cli("compile", "--config", RECIPES[recipe], "--out", tmp_path, "--json", cwd=tmp_path, timeout=3600).json
-    report |= {"recipe": recipe, "host_bytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024}
+def test_a_recipe_compiles_at_full_size_and_fits_its_cards(tmp_path, recipe):
+    with ProcessPoolExecutor(1) as fresh:  # a process knows only the peak of all the children that it ever had
+        report = fresh.submit(compiled, recipe, tmp_path).result()
     (tmp_path / "report.json").write_text(json.dumps(report))
     # The compiler's; its two parents take under 1 GB. The back end's grows with the launches of a step.
     is_long = any((rank["launches"] or 0) > 100_000 for rank in report["ranks"])
