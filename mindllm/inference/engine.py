@@ -1,7 +1,9 @@
 """One rank's copy of a model, which the graphs of evaluation and generation share, and the graphs of generation."""
 
 from dataclasses import replace
+from functools import cache
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
@@ -9,7 +11,7 @@ from mindllm import console
 from mindllm.config.schema import Config
 from mindllm.data import Batch, Dataset
 from mindllm.inference.evaluation import Evaluator
-from mindllm.inference.generation import Generator, Tokens
+from mindllm.inference.generation import Generator, Prediction, Tokens
 from mindllm.nn.decoder import CausalLM
 from mindllm.objectives import TokenScores
 from mindllm.runtime.context import BuildContext
@@ -19,6 +21,8 @@ from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import DecoderSpec, decoder_spec
 from mindllm.spec.params import TensorSource
 from mindllm.tokenizers import Tokenizer
+
+_KEYS_STEP = 32  # A CPU sets up its products anew for each length of the cache, so that grows in steps.
 
 
 class InferenceEngine:
@@ -53,44 +57,61 @@ class InferenceEngine:
         return Generator(graphs, slots, context, settings, self._config.seed, unscaled)
 
 
-class NextLogits(CausalLM):
-    """`Tokens` in, [batch, padded vocabulary] out, whole on every rank."""
+class NextToken(CausalLM):
+    """For each row, on every rank: the likeliest token, the sum of the logits, and the logits themselves."""
 
     def __init__(self, spec: DecoderSpec, ctx: BuildContext) -> None:
         super().__init__(spec, ctx)
         self.pick = ctx.op(ops.Gather(), "tokens hidden, batch")
+        self.gather = ctx.move("batch vocab -> batch all_vocab")
+        self.largest, self.sum = (ctx.op(op, "batch all_vocab") for op in (ops.ArgMaxWithValue(1), ops.ReduceSum()))
 
-    def construct(self, input_ids: Tensor, position_ids: Tensor, last: Tensor, last_positions: Tensor) -> Tensor:
-        return self.logits(self.pick(self.hidden_states(input_ids, position_ids, last_positions), last, 0))
+    def construct(
+        self, input_ids: Tensor, position_ids: Tensor, last: Tensor, ends: Tensor, slots: Tensor, filled: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        hidden_states = self.hidden_states(input_ids, position_ids, (ends, slots, filled))
+        logits = self.gather(self.logits(self.pick(hidden_states, last, 0)))
+        return self.largest(logits)[0], self.sum(logits, 1), logits
 
 
 class DecodeGraphs:
-    """One graph for each width of input, all on the same weights and cache. Each is compiled when first needed."""
+    """One graph for each shape of input, all on the same weights and cache. Each is compiled when first needed."""
 
-    def __init__(self, spec: DecoderSpec, ctx: BuildContext, batch_size: int, context: int) -> None:
-        # Flash attention is called only as training calls it, with as many queries as keys.
-        kernels = replace(ctx.kernels, flash_attention=False, varlen_attention=False)
+    def __init__(self, spec: DecoderSpec, ctx: BuildContext, slots: int, context: int) -> None:
         mesh = replace(ctx.mesh, sequence=False)
-        ctx = replace(ctx, micro_batch_size=batch_size, cache_length=context, kernels=kernels, mesh=mesh)
+        ctx = replace(ctx, cache_length=context, mesh=mesh)
         attentions = ((f"{prefix}attention.", block.attention) for prefix, block in spec.named_blocks)
-        self._cache = [
-            param for prefix, layer in attentions for param in layer.cache(prefix, mesh, batch_size, context)
-        ]
-        self._spec, self._ctx = spec, ctx.for_inference("decode").with_parameters(self._cache)
-        self._cells: dict[int, NextLogits] = {}
+        self._cache = [param for prefix, layer in attentions for param in layer.cache(prefix, mesh, slots, context)]
+        self._spec, self._ctx, self._slots = spec, ctx.for_inference("decode").with_parameters(self._cache), slots
+        self._cells: dict[tuple[int, int], NextToken] = {}
 
-    def cell(self, width: int) -> NextLogits:
-        if width not in self._cells:
-            self._cells[width] = NextLogits(self._spec, replace(self._ctx, seq_length=width))
-            ids = np.zeros((1, self._ctx.batch_size * width), np.int32)
-            compile_graph(self._cells[width], ids, ids, np.zeros(self._ctx.batch_size, np.int32), ids)
-        return self._cells[width]
+    def cell(self, rows: int, width: int) -> NextToken:
+        if (rows, width) not in self._cells:
+            cell = NextToken(self._spec, replace(self._ctx, micro_batch_size=rows, seq_length=width))
+            ids, each = np.zeros((1, rows * width), np.int32), np.zeros(rows, np.int32)
+            inputs = list(map(Tensor, self.inputs(Tokens(ids, ids, each, ids, each, each + width))))
+            if self._ctx.kernels.cut_cache:
+                inputs[-1] = Tensor(shape=(1, 1, 1, None), dtype=ms.float32)
+                cell.set_inputs(*inputs)
+            compile_graph(cell, *inputs)
+            self._cells[rows, width] = cell
+        return self._cells[rows, width]
+
+    def inputs(self, tokens: Tokens) -> tuple[np.ndarray, ...]:
+        """In place of the lengths, plain attention takes the positions of the keys that it is to look at."""
+        kernels, context = self._ctx.kernels, self._ctx.cache_length
+        if kernels.flash_decoding:
+            return *tokens[:-1], tokens.lengths.astype(np.int64)
+        seen = -(-tokens.lengths.max() // _KEYS_STEP) * _KEYS_STEP if kernels.cut_cache else context
+        return *tokens[:-1], np.arange(min(seen, context), dtype=np.float32).reshape(1, 1, 1, -1)
 
     def start(self) -> None:
         """Compiles, which cuts the parameters to this rank's shapes, and then gives the cache its memory."""
-        self.cell(1)
+        self.cell(self._slots, 1)
         parameters = self._ctx.parameters
         assign(parameters, ((it.name, np.zeros(parameters[it.name].shape, np.float32)) for it in self._cache))
 
-    def __call__(self, tokens: Tokens) -> np.ndarray:
-        return self.cell(tokens.width)(*map(Tensor, tokens)).asnumpy()[:, : self._spec.embedding.vocab.size]
+    def __call__(self, tokens: Tokens) -> Prediction:
+        best, sums, logits = self.cell(len(tokens.slots), tokens.width)(*map(Tensor, self.inputs(tokens)))
+        vocab = self._spec.embedding.vocab.size
+        return Prediction(best.asnumpy(), np.isfinite(sums.asnumpy()), cache(lambda: logits.asnumpy()[:, :vocab]))

@@ -1,7 +1,4 @@
-"""Continuing prompts, in NumPy: what each call of the graphs is fed, and how a token is chosen from its logits.
-
-Ranks that hold the same logits and seed choose alike.
-"""
+"""Continuous batching, in NumPy: which request has which slot of the cache, and what each call of a graph is fed."""
 
 import itertools
 import math
@@ -13,35 +10,59 @@ import numpy as np
 
 from mindllm.config.model import GenerationConfig
 from mindllm.errors import RunError
+from mindllm.inference.sampling import Logprobs, choose, takes_likeliest
 
-# Prompts go in this many tokens at a time, and replies one at a time. So two graphs serve every length.
-CHUNK = 32
+# A prompt is read in pieces of these widths, each for as long as more than so many tokens are left. The rest goes in a
+# token at a time, beside the other slots' replies. So three graphs serve every length.
+PIECES = {256: 128, 32: 8}
 
 
 class Tokens(NamedTuple):
-    """The same number of tokens for each slot, end to end, as [1, N]."""
+    """The same number of tokens for each row. The first four are as a graph takes them."""
 
-    input_ids: np.ndarray
+    input_ids: np.ndarray  # the rows end to end, as [1, N]
     position_ids: np.ndarray
-    last: np.ndarray  # for each slot, the place whose logits are wanted
-    last_positions: np.ndarray  # for each token, that of its prompt and reply so far, which dynamic RoPE goes by
+    last: np.ndarray  # for each row, the place whose logits are wanted
+    ends: np.ndarray  # for each token, the last position of its prompt and reply so far, which dynamic RoPE goes by
+    slots: np.ndarray  # of each row
+    lengths: np.ndarray  # the positions of each row's slot that its last token sees
 
     @property
     def width(self) -> int:
-        return self.input_ids.size // len(self.last)
+        return self.input_ids.size // len(self.slots)
+
+
+class Prediction(NamedTuple):
+    """For each row. The logits stay on the card unless they are asked for."""
+
+    likeliest: np.ndarray
+    is_finite: np.ndarray
+    logits: Callable[[], np.ndarray]
 
 
 class TokenEvent(NamedTuple):
     slot: int
     token: int
     finished: bool
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """What one request asks for."""
+
+    settings: GenerationConfig
+    stop_ids: Container[int]
+    seed: Sequence[int] | None = None  # Default: the generator's, and the number of the request.
+    top_logprobs: int | None = None  # With any, even 0, each token comes with its log-probability.
+    echoes: bool = False  # The prompt's tokens after its first are events too. It is then read a token at a time.
 
 
 @dataclass
 class _Request:
     tokens: list[int]  # the prompt, and the reply so far
     max_length: int
-    stop_ids: Container[int]
+    params: SamplingParams
     random: np.random.Generator
 
 
@@ -50,7 +71,7 @@ class Generator:
 
     def __init__(
         self,
-        next_logits: Callable[[Tokens], np.ndarray],
+        predict: Callable[[Tokens], Prediction],
         slots: int,
         context: int,
         settings: GenerationConfig,
@@ -58,101 +79,105 @@ class Generator:
         unscaled: float = math.inf,
     ) -> None:
         """Past `unscaled` tokens, the keys in the cache depend on the length, as they do under dynamic RoPE."""
-        self._unscaled = unscaled
         self.slots, self.context = slots, context
-        self._next_logits, self._settings = next_logits, settings
-        self._randoms = (np.random.default_rng([seed, number]) for number in itertools.count())  # one a prompt
-        self._requests: dict[int, _Request] = {}  # by slot
+        self._predict, self._settings, self._unscaled = predict, settings, unscaled
+        self._seeds = ([seed, number] for number in itertools.count())
+        self._requests: dict[int, _Request] = {}  # by slot, oldest first
         self._cached: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
+        self._is_warm = False
 
-    def submit(self, prompt: list[int], stop_ids: Container[int]) -> int:
-        """Takes the first free slot, and gives its number. The prompt must leave room for its reply."""
-        slot = min(set(range(self.slots)) - self._requests.keys())
-        max_length = len(prompt) + self._settings.new_tokens(len(prompt))
-        self._requests[slot] = _Request(list(prompt), max_length, stop_ids, next(self._randoms))
-        if max(len(prompt), len(self._cached[slot])) > self._unscaled:
-            self._cached[slot].clear()
-        del self._cached[slot][_shared_start(self._cached[slot], prompt[:-1]) :]  # a conversation is not read again
+    @property
+    def running(self) -> int:
+        return len(self._requests)
+
+    def warm_up(self) -> None:
+        """Compiles every graph now, and one more, with which a request that runs alone does not pay for the others."""
+        for rows, width in [(self.slots, 1), *((1, width) for width in (1, *PIECES) if width <= self.context)]:
+            self._advance(range(rows), width)
+        self._is_warm = True
+
+    def submit(self, prompt: list[int], params: SamplingParams) -> int:
+        """Takes the free slot that holds the most of the prompt, and gives its number. The reply must have room."""
+        shared = {
+            slot: _shared_start(cached, prompt[:-1]) * (max(len(prompt), len(cached)) <= self._unscaled)
+            for slot, cached in enumerate(self._cached)
+            if slot not in self._requests
+        }
+        slot = max(shared, key=shared.__getitem__)
+        del self._cached[slot][0 if params.echoes else shared[slot] :]
+        random = np.random.default_rng(next(self._seeds) if params.seed is None else params.seed)
+        max_length = len(prompt) + params.settings.new_tokens(len(prompt))
+        self._requests[slot] = _Request(list(prompt), max_length, params, random)
         return slot
 
+    def cancel(self, slot: int) -> None:
+        del self._requests[slot]
+
     def step(self) -> list[TokenEvent]:
-        """One call of a graph. Each request whose prompt has been read gains a token, and may free its slot."""
-        logits = self._advance({slot: it.tokens[len(self._cached[slot]) :] for slot, it in self._requests.items()})
-        events = []
-        for slot, request in list(self._requests.items()):
-            if len(self._cached[slot]) < len(request.tokens):
-                continue
-            if not np.isfinite(logits[slot]).all():
-                raise RunError("The model's logits are not finite. Check the weights, or try a wider train.precision.")
-            token = choose(logits[slot], request.tokens, self._settings, request.random)
-            request.tokens.append(token)
-            events.append(
-                TokenEvent(slot, token, token in request.stop_ids or len(request.tokens) >= request.max_length)
-            )
-            if events[-1].finished:
-                del self._requests[slot]
-        return events
+        """One call of a graph: a piece of the oldest prompt that needs one, or else a token of every request."""
+        for slot, request in self._requests.items():
+            left = 0 if request.params.echoes else len(request.tokens) - len(self._cached[slot])
+            if widths := [width for width, least in PIECES.items() if left > least and width <= self.context]:
+                return self._advance([slot], widths[0])
+        return self._advance(list(self._requests) if self.running == 1 and self._is_warm else range(self.slots), 1)
 
     def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, int]]:
         """Each new token as it is chosen, after the index of its prompt. It drops any request under way."""
         self._requests.clear()
-        for prompt in prompts:
-            self.submit(prompt, stop_ids)
-        while self._requests:
-            yield from ((event.slot, event.token) for event in self.step())
+        waiting, indices, params = enumerate(prompts), {}, SamplingParams(self._settings, stop_ids)
+        while True:
+            for index, prompt in itertools.islice(waiting, self.slots - self.running):
+                indices[self.submit(prompt, params)] = index
+            if not self.running:
+                return
+            yield from ((indices[event.slot], event.token) for event in self.step())
 
     def replies(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> list[list[int]]:
         """The new tokens of any number of prompts, each up to and including its stop token."""
         replies: list[list[int]] = [[] for _ in prompts]
-        for first in range(0, len(prompts), self.slots):
-            for index, token in self.stream(prompts[first : first + self.slots], stop_ids):
-                replies[first + index].append(token)
+        for index, token in self.stream(prompts, stop_ids):
+            replies[index].append(token)
         return replies
 
-    def _advance(self, pending: dict[int, list[int]]) -> np.ndarray:
-        """Feeds each slot the start of what is pending, and gives the logits after the last token fed."""
-        width = CHUNK if max(map(len, pending.values())) > CHUNK // 2 else 1
+    def _advance(self, slots: Sequence[int], width: int) -> list[TokenEvent]:
         # Padding lands after a slot's tokens, where the next ones overwrite it. No real token needs the last position.
-        starts = np.array([len(cached) for cached in self._cached])
-        positions = np.minimum(starts[:, None] + np.arange(width), self.context - 1).astype(np.int32)
-        ids, last = np.zeros_like(positions), np.arange(self.slots, dtype=np.int32) * width
-        fed = {slot: tokens[:width] for slot, tokens in pending.items()}
-        for slot, tokens in fed.items():
-            ids[slot, : len(tokens)] = tokens
-            last[slot] += len(tokens) - 1
-        ends = (starts + [len(pending.get(slot, ())) - 1 for slot in range(self.slots)]).astype(np.int32)
-        logits = self._next_logits(Tokens(ids.reshape(1, -1), positions.reshape(1, -1), last, ends.repeat(width)[None]))
-        for slot, tokens in fed.items():
-            self._cached[slot] += tokens
-        return logits
+        # A piece that would pass it starts sooner, and reads some tokens again.
+        starts = np.array([min(len(self._cached[slot]), self.context - width) for slot in slots], np.int32)
+        ids, (last, ends) = np.zeros((len(slots), width), np.int32), np.zeros((2, len(slots)), np.int32)
+        lengths, rows = (
+            np.full_like(starts, width),
+            {slot: row for row, slot in enumerate(slots) if slot in self._requests},
+        )
+        for slot, row in rows.items():
+            tokens, start = self._requests[slot].tokens, starts[row]
+            self._cached[slot][start:] = fed = tokens[start : start + width]
+            ids[row, : len(fed)] = fed
+            last[row], ends[row], lengths[row] = row * width + len(fed) - 1, len(tokens) - 1, start + width
+        positions = starts[:, None] + np.arange(width, dtype=np.int32)
+        by_token = ids.reshape(1, -1), positions.reshape(1, -1), last, ends.repeat(width)[None]
+        prediction = self._predict(Tokens(*by_token, np.array(slots, np.int32), lengths))
+        return [event for slot, row in rows.items() if (event := self._event(slot, prediction, row))]
+
+    def _event(self, slot: int, prediction: Prediction, row: int) -> TokenEvent | None:
+        request, read = self._requests[slot], len(self._cached[slot])
+        params, is_prompt = request.params, read < len(request.tokens)
+        if is_prompt and not params.echoes:
+            return None
+        if not prediction.is_finite[row]:
+            raise RunError("The model's logits are not finite. Check the weights, or try a wider train.precision.")
+        if is_prompt:
+            token = request.tokens[read]
+        elif takes_likeliest(params.settings):
+            request.tokens.append(token := int(prediction.likeliest[row]))
+        else:
+            token = choose(prediction.logits()[row], request.tokens, params.settings, request.random)
+            request.tokens.append(token)
+        if finished := not is_prompt and (token in params.stop_ids or len(request.tokens) >= request.max_length):
+            self.cancel(slot)
+        count = params.top_logprobs
+        logprobs = None if count is None else Logprobs.of(prediction.logits()[row], token, count)
+        return TokenEvent(slot, token, finished, logprobs)
 
 
 def _shared_start(first: list[int], second: list[int]) -> int:
     return sum(itertools.takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))
-
-
-def choose(logits: np.ndarray, seen: Sequence[int], settings: GenerationConfig, random: np.random.Generator) -> int:
-    ids, probabilities = distribution(logits, seen, settings)
-    return int(random.choice(ids, p=probabilities))
-
-
-def distribution(logits: np.ndarray, seen: Sequence[int], settings: GenerationConfig) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that may come next, and their probabilities. The steps are in transformers' order."""
-    scores, penalty = logits.astype(np.float64), settings.repetition_penalty
-    if penalty != 1:
-        repeated = np.unique(seen)
-        scores[repeated] *= np.where(scores[repeated] < 0, penalty, 1 / penalty)
-    temperature = settings.temperature
-    if temperature is None:
-        temperature = 1 if settings.top_k or settings.top_p else 0
-    if temperature == 0:
-        return scores.argmax(keepdims=True), np.ones(1)
-    ids = np.arange(len(scores))
-    if settings.top_k and settings.top_k < len(scores):
-        ids = np.argpartition(scores, -settings.top_k)[-settings.top_k :]
-    weights = np.exp((scores[ids] - scores.max()) / temperature)
-    if settings.top_p:
-        order = np.argsort(-weights)
-        kept = order[: np.searchsorted(weights[order].cumsum(), settings.top_p * weights.sum()) + 1]
-        ids, weights = ids[kept], weights[kept]
-    return ids, weights / weights.sum()

@@ -12,7 +12,7 @@ from mindllm.data.formats.conversations import Conversation, Turn, read_conversa
 from mindllm.data.formats.fields import BadRecord, RecordFields
 from mindllm.errors import UserError
 from mindllm.formats.companions import Prompting
-from mindllm.inference.generation import CHUNK, Generator
+from mindllm.inference.generation import PIECES, Generator
 from mindllm.spec.architecture import Architecture
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Prompter:
                 f"positions leave room for {max(self._positions - new_tokens, 0)}. "
                 "Shorten it, or lower --max-new-tokens."
             )
-        return min(-(-(length + new_tokens) // CHUNK) * CHUNK, self._positions)
+        return min(-(-(length + new_tokens) // min(PIECES)) * min(PIECES), self._positions)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(id_ for id_ in ids if id_ not in self.stop_ids)

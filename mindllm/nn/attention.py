@@ -6,7 +6,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from mindllm.nn import Layer
-from mindllm.nn.cache import CachedAttention
+from mindllm.nn.cache import CachedAttention, FlashDecoding, Masks
 from mindllm.nn.dropout import Dropout
 from mindllm.nn.linear import ALL_GATHER, Linear
 from mindllm.nn.norm import build_norm
@@ -15,7 +15,6 @@ from mindllm.runtime._mindspore import FlashAttentionScore, Muls, SplitWithSize
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 
-Masks = tuple[Tensor, Tensor | None]  # the attention mask, and ALiBi's bias or the samples' ends
 CosSin = tuple[Tensor, Tensor] | None
 
 _GIVEN_MASK, _CAUSAL, _RIGHT_DOWN, _BAND = 0, 2, 3, 4  # flash attention's sparse modes
@@ -136,10 +135,12 @@ class WholeRows(Layer):
 
 
 def core_attention(spec: CoreAttentionSpec, ctx: BuildContext, prefix: str) -> Layer:
+    if ctx.mode == "decode":
+        core = FlashDecoding(spec, ctx) if ctx.kernels.flash_decoding else DotProductAttention(spec, ctx, prefix)
+        return CachedAttention(core, ctx, prefix)
     if ctx.kernels.flash_attention:
         return WholeRows(FlashAttention(spec, ctx), ctx)
-    core = DotProductAttention(spec, ctx.recomputed("selective"), prefix)
-    return CachedAttention(core, ctx, prefix) if ctx.mode == "decode" else WholeRows(core, ctx)
+    return WholeRows(DotProductAttention(spec, ctx.recomputed("selective"), prefix), ctx)
 
 
 class SeparateQKV(Layer):

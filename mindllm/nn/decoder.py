@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from mindllm.nn import Layer
 from mindllm.nn.attention import Attention, CosSin, Masks
-from mindllm.nn.cache import CacheSlots
+from mindllm.nn.cache import CacheInputs
 from mindllm.nn.dropless import DroplessMoE
 from mindllm.nn.dropout import hidden_dropout
 from mindllm.nn.embedding import Embedding, Head
@@ -88,7 +88,7 @@ class Stage(Layer):
         rope = attention.rope
         self.is_dynamic = bool(rope and rope.is_dynamic and (ctx.cache_length or ctx.seq_length) > rope.positions)
         self.rotary: Any = (DynamicRotaryEmbedding if self.is_dynamic else RotaryEmbedding)(rope, ctx) if rope else None
-        masks = CacheSlots if ctx.mode == "decode" else build_masks
+        masks = CacheInputs if ctx.mode == "decode" else build_masks
         by_window = {spec.attention.window: spec.attention for _, spec in blocks}
         self.masks = nn.CellList([masks(spec, ctx) for spec in by_window.values()], auto_prefix=False)
         self.mask_of_block = tuple(list(by_window).index(spec.attention.window) for _, spec in blocks)
@@ -110,12 +110,12 @@ class Stage(Layer):
         dropout_seeds: Tensor,
         segment_ids: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """In decoding, the positions make the mask, and `mask_input` has the last position of each sequence so far."""
+        """In decoding, `mask_input` is a tuple: the last position of each sequence so far, then `CacheInputs`'."""
         positions, mask_input, dropout_seeds = self.view(position_ids), self.view(mask_input), self.view(dropout_seeds)
-        masks = [make(positions if self.decodes else mask_input) for make in self.masks]
+        masks = [make(positions, *mask_input[1:]) if self.decodes else make(mask_input) for make in self.masks]
         token_mask = None if self.token_mask is None else self.token_mask(segment_ids)
         if self.is_dynamic:
-            cos_sin = self.rotary(positions, mask_input if self.decodes else positions, token_mask)
+            cos_sin = self.rotary(positions, mask_input[0] if self.decodes else positions, token_mask)
         else:
             cos_sin = None if self.rotary is None else self.rotary(positions)
         router_stats = () if earlier_stats is None else (earlier_stats,)

@@ -62,7 +62,7 @@ class FlashMasks(Layer):
 
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
-        self.causal = None if ctx.has_dense_mask else _causal_mask()
+        self.causal = None if ctx.has_dense_mask else causal_mask()
         self.mask, self.dtype = AttentionMask(spec, ctx), ctx.dtype
         bias = BoundedAlibiBias if ctx.kernels.bounded_alibi else AlibiBias
         self.alibi = bias(spec, ctx, math.sqrt(spec.head_dim)) if spec.alibi else None
@@ -77,13 +77,13 @@ class SampleEnds(Layer):
 
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
         super().__init__()
-        self.causal = _causal_mask()
+        self.causal = causal_mask()
 
     def construct(self, ends: Tensor) -> tuple[Tensor, Tensor]:
         return self.causal, ops.reshape(ends, (-1,))
 
 
-def _causal_mask() -> Tensor:
+def causal_mask() -> Tensor:
     return Tensor(np.triu(np.ones((CAUSAL_MASK_SIZE,) * 2, np.uint8), 1))
 
 

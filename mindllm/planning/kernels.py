@@ -7,12 +7,21 @@ from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip
 from mindllm.spec.architecture import Architecture
+from mindllm.spec.attention import AttentionSpec
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import FP16_MAX, Execution, Kernels
 
 CPU_KERNELS = Kernels(
-    adam=True, sigmoid_gelu=True, flat_softmax=True, sum_by_rows=True, rms_gradient=True, tiled_operands=True
+    adam=True,
+    sigmoid_gelu=True,
+    flat_softmax=True,
+    sum_by_rows=True,
+    rms_gradient=True,
+    clear_and_add=True,
+    cut_cache=True,
+    tiled_operands=True,
 )
+_MAX_GROUP = 64  # query heads to a key head, in the kernels for decoding
 
 
 def flash_alibi_overflows(run: Execution, arch: Architecture) -> bool:
@@ -31,6 +40,13 @@ def _can_overlap_wgrad(run: Execution, arch: Architecture) -> bool:
     """
     sums_later = run.mesh.dp_cp == 1 or (run.has_accumulators and not run.shard_accumulators)
     return arch.norm == "rms" and sums_later
+
+
+def _can_flash_decode(arch: Architecture) -> bool:
+    """The kernel for one token takes no window. Latent attention's keys, which are its values, are too wide."""
+    attention = decoder_spec(arch).blocks[-1].attention
+    is_plain = isinstance(attention, AttentionSpec) and not (attention.alibi or arch.sliding_window)
+    return is_plain and arch.heads <= _MAX_GROUP * arch.kv_heads
 
 
 def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowed: FusedConfig) -> Kernels:
@@ -79,6 +95,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         if wanted and unmet:
             notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
     chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(run, arch)
+    chosen["flash_decoding"] = chosen["flash_attention"] and _can_flash_decode(arch)
     chosen["overlap_wgrad"] = chosen["flash_attention"] and _can_overlap_wgrad(run, arch)
     chosen |= {"grouped_matmul": arch.is_dropless, "mixed_types": True}
     return Kernels(**chosen, notices=tuple(notices), narrow_router=chip.first_generation, one_hot=chip.first_generation)

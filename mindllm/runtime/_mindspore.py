@@ -18,6 +18,7 @@ except ImportError:  # before MindSpore 2.9
 AdamW = auto_generate.AdamW
 FlashAttentionScore = nn_ops.FlashAttentionScore
 GroupedMatmul = auto_generate.GroupedMatmul
+IncreFlashAttention = auto_generate.IncreFlashAttention
 InplaceCopy = auto_generate.InplaceCopy
 InplaceZero = auto_generate.InplaceZero
 MoeTokenPermute = auto_generate.MoeTokenPermute
@@ -25,6 +26,7 @@ MoeTokenPermuteGrad = auto_generate.MoeTokenPermuteGrad
 MoeTokenUnpermute = auto_generate.InnerMoeTokenUnpermute
 MoeTokenUnpermuteGrad = auto_generate.MoeTokenUnpermuteGrad
 Muls = auto_generate.Muls
+PromptFlashAttention = auto_generate.PromptFlashAttention
 RmsNorm = auto_generate.RmsNorm
 RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU

@@ -29,4 +29,4 @@ def read(parameter: ms.Parameter) -> np.ndarray:
 def compile_graph(cell: nn.Cell, *inputs: np.ndarray | ms.Tensor) -> None:
     """Compiles without running. That also cuts each parameter to this rank's shape."""
     if ms.get_context("mode") == ms.GRAPH_MODE:
-        cell.compile(*map(ms.Tensor, inputs))
+        cell.compile(*(ms.Tensor(x) if isinstance(x, np.ndarray) else x for x in inputs))

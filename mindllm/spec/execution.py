@@ -17,6 +17,7 @@ class Kernels:
 
     flash_attention: bool = False
     varlen_attention: bool = False  # flash attention that takes the samples' lengths, and no mask of their size
+    flash_decoding: bool = False  # attention over the KV cache, which reads each slot only as far as it is filled
     rms_norm: bool = False
     rope: bool = False
     swiglu: bool = False
@@ -37,6 +38,8 @@ class Kernels:
     flat_softmax: bool = False  # attention's softmax over two axes, not four
     sum_by_rows: bool = False  # a matrix summed one axis at a time
     rms_gradient: bool = False  # RMSNorm with a gradient of its own
+    clear_and_add: bool = False  # the KV cache written by two operators that work in place
+    cut_cache: bool = False  # attention over a copy of the KV cache's filled positions, of a dynamic length
     tiled_operands: bool = False  # arithmetic on operands of one shape, for which a kernel keeps no table of indices
 
 

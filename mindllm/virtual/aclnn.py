@@ -81,6 +81,24 @@ def _flash_limits(first_generation: bool, q: Array, k: Array, v: Array, shift: A
     return needs | {f"the ends of at most {MAX_SAMPLES} samples": all(len(own) <= MAX_SAMPLES for own in ends)}
 
 
+def _incre_limits(first_generation: bool, q: Array, k: list[Array], v: list[Array], *rest: Any) -> limits.Needs:
+    shift, mask, lengths, *others, heads, _scale, layout, kv_heads, _block, _precise = rest
+    is_plain = layout == "BNSD" and len(k) == len(v) == 1 and bool(lengths) and _are_absent(shift, mask, *others)
+    return limits.cached_attention(first_generation, q, k[0], v[0], None, (heads, kv_heads), is_plain)
+
+
+def _prompt_limits(first_generation: bool, q: Array, k: Array, v: Array, shift: Any, *rest: Any) -> limits.Needs:
+    mask, own_lengths, lengths, *others, heads, _scale, _before, _after, layout, kv_heads, mode, _precise = rest
+    is_plain = (layout, mode) == ("BNSD", fused.RIGHT_DOWN) and bool(lengths) and not own_lengths
+    return limits.cached_attention(
+        first_generation, q, k, v, mask, (heads, kv_heads), is_plain and _are_absent(shift, *others)
+    )
+
+
+def _are_absent(*operands: Any) -> bool:
+    return all(operand is None for operand in operands)
+
+
 def _grouped_matmul_limits(first_generation: bool, xs: list[Array], weights: list[Array], *rest: Any) -> limits.Needs:
     ends, _split_item, group_type = rest[5:]
     is_laid_out = (xs[0].T if group_type == grouped.BY_INNER_AXIS else xs[0]).flags.c_contiguous
@@ -164,6 +182,11 @@ OPERATORS = {
         lambda xs, weights, *rest: grouped.matmul(xs, weights, rest[5], rest[7]),
         _grouped_matmul_limits,
     ),
+    "IncreFlashAttentionV4": Operator(
+        f"{'in ' * 15} int double name int int int out",
+        lambda q, k, v, *rest: fused.cached_attention(q, k[0], v[0], None, rest[2], rest[13]),
+        _incre_limits,
+    ),
     "InplaceCopy": Operator("inout in", lambda x, source: np.broadcast_to(source, x.shape)),
     "InplaceFillScalar": Operator("inout in", lambda x, value: np.full(x.shape, value)),
     "InplaceOne": Operator("inout", np.ones_like),
@@ -177,6 +200,11 @@ OPERATORS = {
     "MoeTokenUnpermute": Operator("in in in bool in out", grouped.unpermute, limits.token_permutation),
     "MoeTokenUnpermuteGrad": Operator("in in in in bool in out out", grouped.unpermute_grad, limits.token_permutation),
     "Permute": Operator("in in out", np.transpose),
+    "PromptFlashAttentionV3": Operator(
+        f"{'in ' * 12} int double int int name int int int out",
+        lambda q, k, v, _shift, mask, *rest: fused.cached_attention(q, k, v, mask, rest[1], rest[8]),
+        _prompt_limits,
+    ),
     "ReduceSum": Operator("in in bool enum out", lambda x, axes, keep, _: x.sum(axes_of(axes), keepdims=keep)),
     "Repeat": Operator("in in out", np.tile),
     "RepeatInterleave": Operator("in in int out", lambda x, repeats, _: x.repeat(repeats)),

@@ -108,6 +108,15 @@ def flash_attention(
     return VarlenAttentionKernel(kernel, *ends) if any(ends) else kernel
 
 
+def cached_attention(q: Array, k: Array, v: Array, mask: Array | None, lengths: Sequence[int], scale: float) -> Array:
+    """The kernels for decoding, over [rows, heads, length, head size]. A row's last query meets its last filled key."""
+    if len(lengths) != len(q) or not q.shape[2] <= min(lengths) <= max(lengths) <= k.shape[2]:
+        raise ValueError(f"the lengths {list(lengths)}, for {q.shape[2]} queries and {k.shape[2]} keys a row")
+    kernel = FlashAttentionKernel(None, np.zeros((1, 1)) if mask is None else mask, scale, 0, 0, RIGHT_DOWN)
+    rows = ((q[row], k[row, :, :length], v[row, :, :length]) for row, length in enumerate(lengths))
+    return np.concatenate([kernel.forward(*(x.swapaxes(0, 1)[None] for x in row))[3] for row in rows]).swapaxes(1, 2)
+
+
 def _by_head(x: Array, heads: int) -> Array:
     return np.repeat(x.swapaxes(1, 2), heads // x.shape[2], axis=1)
 

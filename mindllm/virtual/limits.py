@@ -103,6 +103,25 @@ def flash_attention(
     }
 
 
+def cached_attention(
+    first_generation: bool, q: Operand, k: Operand, v: Operand, mask: Operand | None, heads: tuple, is_plain: bool
+) -> Needs:
+    """With a mask, of the kernel for prompts. `heads` are those that it is told of the queries and of the keys."""
+    if not is_plain:
+        return {"only what mindllm models: BNSD, the keys' lengths, and for prompts sparse mode 3": False}
+    _, own_heads, queries, size = q.shape
+    return {
+        "a 910B": not first_generation,
+        "fp16 or bf16 operands of one type": q.dtype.itemsize == 2 and q.dtype == k.dtype and _alike(k, v),
+        "a head size that is a multiple of 16, up to 512": size % 16 == 0 and size == k.shape[3] <= 512,
+        "the operands' own numbers of heads, up to 256": heads == (own_heads, k.shape[1]) and own_heads <= 256,
+        "up to 64 query heads for each key head": own_heads % k.shape[1] == 0 and own_heads <= 64 * k.shape[1],
+        "one query a row, or a one-byte mask of shape (2048, 2048)": queries == 1
+        if mask is None
+        else (mask.shape, mask.dtype.itemsize) == ((2048, 2048), 1),
+    }
+
+
 def rope(first_generation: bool, x: Operand, cos: Operand, sin: Operand, mode: int) -> Needs:
     rows, length, heads, size = x.shape
     waves = [(batch, length, 1, size) for batch in (1, rows)]

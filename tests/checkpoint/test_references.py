@@ -179,7 +179,7 @@ def test_dynamic_rope_counts_neither_padding_nor_the_slots_last_prompt():
 
     generator, seen = engine.generator(1, 32), []
     generator.replies([list(range(3, 28))], {*range(37)})
-    next_logits = generator._next_logits
-    generator._next_logits = lambda tokens: seen.append(next_logits(tokens)) or seen[-1]
+    predict = generator._predict
+    generator._predict = lambda tokens: seen.append(predict(tokens)) or seen[-1]
     generator.replies([ids[0].tolist()], {*range(37)})
-    np.testing.assert_allclose(seen[-1][0], logits[-1], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(seen[-1].logits()[0], logits[-1], rtol=0, atol=1e-4)

@@ -8,7 +8,7 @@ import pytest
 from mindllm import runtime
 from mindllm.config import Config
 from mindllm.inference.engine import DecodeGraphs
-from mindllm.inference.generation import CHUNK
+from mindllm.inference.generation import Prediction
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
 from mindllm.rehearsal.replay import run_together
@@ -20,7 +20,7 @@ from tests.inference.toys import ROWS, generator_on, graphs_of, loaded_interpret
 
 def compile_generation(config, arch, world):
     graphs = DecodeGraphs(decoder_spec(arch), world.build_context(config, arch), ROWS, 48)
-    return world, {width: from_mindir(compiled_graph(graphs.cell(width))) for width in (1, CHUNK)}
+    return world, {width: from_mindir(compiled_graph(graphs.cell(rows, width))) for rows, width in ((ROWS, 1), (1, 32))}
 
 
 @pytest.mark.parametrize(
@@ -39,11 +39,15 @@ def test_generation_under_mp_gives_one_devices_logits_and_tokens(name, precision
     runtime.start(Config(device="cpu"))
 
     def replayed(tokens):
-        runs = [each.run(graphs[tokens.width], tokens) for each, (_, graphs) in zip(interpreters, ranks, strict=True)]
-        first, second = (logits[:, : weights.architecture.vocab] for logits in run_together(runs))
-        np.testing.assert_array_equal(first, second)
-        np.testing.assert_allclose(first, graphs_of(name)(tokens), rtol=0, atol=1e-4)
-        return first
+        inputs = (*tokens[:-1], np.arange(48, dtype=np.float32).reshape(1, 1, 1, -1))
+        runs = [each.run(graphs[tokens.width], inputs) for each, (_, graphs) in zip(interpreters, ranks, strict=True)]
+        (likeliest, sums, logits), second = run_together(runs)
+        np.testing.assert_array_equal(logits, second[2])
+        logits, expected = logits[:, : weights.architecture.vocab], graphs_of(name)(tokens)
+        active = tokens.lengths > 1  # An idle row sees what it likes.
+        np.testing.assert_allclose(logits[active], expected.logits()[active], rtol=0, atol=1e-4)
+        np.testing.assert_array_equal(likeliest[active], expected.likeliest[active])
+        return Prediction(likeliest, np.isfinite(sums), lambda: logits)
 
     prompts = [list(range(36)), [5, 6, 7], [9] * 7]
     replies = generator_on(replayed, 48, top_k=5).replies(prompts, ())
@@ -51,5 +55,5 @@ def test_generation_under_mp_gives_one_devices_logits_and_tokens(name, precision
 
 
 def test_a_tied_table_is_not_copied_for_each_token():
-    graph = from_mindir(compiled_graph(graphs_of("llama_tied").cell(1)))
+    graph = from_mindir(compiled_graph(graphs_of("llama_tied").cell(ROWS, 1)))
     assert "TensorMove" not in {node.operator for node in graph.nodes()}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mindllm.config.model import GenerationConfig
-from mindllm.inference.generation import choose, distribution
+from mindllm.inference.sampling import choose, distribution
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.3])
 

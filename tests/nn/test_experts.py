@@ -145,7 +145,8 @@ def test_generation_drops_no_token_alone_or_under_mp():
     config, arch = toy("model.family=gpt_moe model.top_k=2 model.capacity_factor=0.1 model.positions=16")
     source, prompts = InitialWeights(arch, 0), np.random.default_rng(0).integers(61, size=(2, 16), dtype=np.int32)
     positions = np.tile(np.arange(16, dtype=np.int32), (1, 2))
-    tokens = Tokens(prompts.reshape(1, -1), positions, np.array([15, 31], np.int32), np.full_like(positions, 15))
+    last, slots, lengths = np.array([[15, 31], [0, 1], [16, 16]], np.int32)
+    tokens = Tokens(prompts.reshape(1, -1), positions, last, np.full_like(positions, 15), slots, lengths)
     roomy = SimpleNamespace(architecture=replace(arch, capacity_factor=2), read=source.read)
     expected = logits_of(roomy, prompts)[:, -1]
     assert np.abs(logits_of(source, prompts)[:, -1] - expected).max() > 1e-3
@@ -155,7 +156,7 @@ def test_generation_drops_no_token_alone_or_under_mp():
     graphs = DecodeGraphs(decoder_spec(arch), ctx, 2, 16)
     graphs.start()
     assign(ctx.parameters, ctx.weights(decoder_spec(arch), source))
-    np.testing.assert_allclose(graphs(tokens), expected, atol=1e-5)
+    np.testing.assert_allclose(graphs(tokens).logits(), expected, atol=1e-5)
 
     split = changed(config, parallel={"mp": 2})
     runs = []
@@ -163,11 +164,11 @@ def test_generation_drops_no_token_alone_or_under_mp():
         interpreter = loaded_interpreter(split, source, world)
         caches = {name: graph.types[value].shape for value, name in graph.parameters.items() if "cached" in name}
         interpreter.parameters |= {name: np.zeros(shape, np.float32) for name, shape in caches.items()}
-        runs.append(interpreter.run(graph, tokens))
-    np.testing.assert_allclose(run_together(runs)[0][:, :61], expected, atol=1e-5)
+        runs.append(interpreter.run(graph, graphs.inputs(tokens)))
+    np.testing.assert_allclose(run_together(runs)[0][2][:, :61], expected, atol=1e-5)
 
 
 def compile_prefill(config, arch, world):
     return world, from_mindir(
-        compiled_graph(DecodeGraphs(decoder_spec(arch), world.build_context(config, arch), 2, 16).cell(16))
+        compiled_graph(DecodeGraphs(decoder_spec(arch), world.build_context(config, arch), 2, 16).cell(2, 16))
     )
