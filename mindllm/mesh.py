@@ -32,6 +32,7 @@ _REPLICATED = [
     *["latent", "halves", "groups"],  # latent: a compressed width; halves: of RoPE's pairs; groups: of experts
     *["seq", "queries", "keys", "index", "rank_tokens"],  # index: a scatter's coordinates; rank_tokens: one dp rank's
     *["routes", "choices", "slots", "sources", "counts", "stats"],  # routes: all experts, as a router sees them
+    *["replies", "pieces"],  # DPO's, in one dp rank's micro-batch; the cp ranks' parts of a sum
     *["metrics", "scores", "micro_batches", "all_tokens", "all_vocab"],  # all_tokens: those of every dp rank
 ]
 _RULES = {axis: over for over, axes in _SHARDED.items() for axis in axes} | dict.fromkeys(_REPLICATED, ())

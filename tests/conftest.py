@@ -9,6 +9,8 @@ from pydoc_data.topics import topics
 import pytest
 from hypothesis import settings
 
+from tests.chat_model import write_chat_model
+
 os.environ.setdefault("GLOG_v", "3")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -93,3 +95,8 @@ def tiny_recipe(tmp_path_factory):
 @pytest.fixture(scope="session")
 def read_metrics():
     return lambda folder: [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("chat") / "model")

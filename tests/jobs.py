@@ -16,6 +16,7 @@ TOY = (
     "model.family=baichuan2 model.layers=2 model.hidden=64 model.heads=4 model.ffn=96 model.vocab=61 "
     "data.seq_length=16 train.steps=3 train.global_batch=8 train.micro_batch=2 optimizer.eps=1e-3"
 )
+DPO = "dpo.beta=0.5 dpo.label_smoothing=0.1 dpo.sft_weight=0.2"
 INTERLEAVED = "model.layers=4 parallel.pp=2 parallel.interleave=2"
 
 EIGHT_EXPERTS = "model.experts=8 model.top_k=3"

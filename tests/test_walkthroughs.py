@@ -1,5 +1,6 @@
 """The commands of the README and the tutorial, taken from the pages and run as written, by bash."""
 
+import math
 import os
 import re
 import signal
@@ -83,6 +84,8 @@ def test_the_fine_tuned_model_is_the_same_in_transformers(installed, tmp_path, r
     follow(PARTS[FINE_TUNE], tmp_path, installed)
     run = tmp_path / "output/smollm2_lora"
     assert read_metrics(run)[-1]["eval_loss"] < 0.1
+    tuned = read_metrics(tmp_path / "output/smollm2_dpo")
+    assert tuned[0]["loss"] == pytest.approx(math.log(2), abs=1e-4) and tuned[-1]["eval_accuracy"] > 0.7
     unmerged = open_start(Config(), open_checkpoint(run / "checkpoints/step_000040"))
     rounded = in_stored_dtype(for_inference(unmerged), unmerged)
     assert_transformers_agrees(torch_python, tmp_path / "merged", rounded, tmp_path)

@@ -166,6 +166,10 @@ def _notes(planner: Planner, best: Config) -> list[str]:
     config, cards, notes = planner.config, best.parallel.cards, []
     if planner.arch.is_dropless and best.parallel.ep > 1:
         notes.append(EVEN_LOADS)
+    if config.dpo:
+        notes.append(
+            "DPO's reference takes no memory. It first scores each row once, in a forward pass that is not counted."
+        )
     if best.parallel.shard_accumulators:
         notes.append(f"With sharded accumulators, the best compiles its decoder {best.accumulation} times over.")
     if not planner.is_valid(next(planner.meshes(cards))):

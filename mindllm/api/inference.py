@@ -1,62 +1,99 @@
 """Using a trained model: evaluation and generation."""
 
+import json
 import math
 import os
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from contextlib import AbstractContextManager
+from functools import cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, cast
 
 from mindllm import console, host, launch, runtime, storage
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import OpenModel
 from mindllm.data import Dataset, with_mask_if_crowded
 from mindllm.data.chat import chat_format
+from mindllm.data.questions import Questions
 from mindllm.errors import RunError, UserError
 from mindllm.formats.companions import Prompting
-from mindllm.inference.overlap import PREDICTIONS, References
 from mindllm.inference.prompts import Message, Prompt, Prompter, Write, check_generation_layout, opened
+from mindllm.inference.reference import Reference, ScoreRows
+from mindllm.inference.tasks import Scores
+from mindllm.inference.tasks.overlap import PREDICTIONS, References
+from mindllm.inference.tasks.summary import evaluation_result
 from mindllm.result import Result
 
 if TYPE_CHECKING:
     from mindllm.inference.engine import InferenceEngine
 
-Scores = dict[str, float]
-_PHRASES = {
-    "loss": "loss {loss:.4f}, perplexity {perplexity:.2f}, {tokens:,} tokens",
-    "accuracy": "accuracy {accuracy:.2%} on {blanks:,} blanks",
-    "bleu": "ROUGE-1 {rouge1:.2f}, ROUGE-2 {rouge2:.2f}, ROUGE-L {rougeL:.2f}, BLEU {bleu:.2f} on {replies:,} replies",
-}
+_ANSWERS = "answers.json"
 
 
-def evaluate(config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False) -> Result:
-    """Loss and perplexity of each held-out source, and accuracy on ChID. With `generate`, also ROUGE and BLEU."""
+def evaluate(
+    config: ConfigSource, overrides: Sequence[str] = (), *, generate: bool = False, shots: int | None = None
+) -> Result:
+    """The loss on each held-out source, and the accuracy on questions, ChID and preference pairs.
+
+    With `generate`, also ROUGE and BLEU.
+    """
+    if shots is not None:
+        overrides = [*overrides, f"data.eval_shots={shots}"]
     with inference_job(config, overrides, generates=generate).read_only() as job:
-        return _evaluate(job, generate)
+        return _evaluate(job, generate, bool(shots))
 
 
-def _evaluate(job: Job, generate: bool) -> Result:
+def _evaluate(job: Job, generate: bool, needs_questions: bool) -> Result:
     model = job.open_newest()
     held_out = job.prepare(model, trains=False).eval
     if not held_out:
         raise UserError(job.origins.describe("data.eval", "there is nothing to evaluate. Set it, or data.held_out."))
-    references = References(held_out, _prompter(job, model, chat=True)) if generate else None
-    engine, sources, files = _engine(job, model, list(held_out.values())), {}, {"weights": _origin(model)}
+    if needs_questions and not any(isinstance(rows, Questions) for rows in held_out.values()):
+        raise UserError(
+            job.origins.describe("data.eval", "--shots is for multiple-choice questions, and here are none.")
+        )
+    references = References(held_out, prompter_of(job, model, chat=True)) if generate else None
+    engine, files = engine_of(job, model, list(held_out.values())), {"weights": _origin(model)}
+    sources: dict[str, Scores] = {}
+    if job.config.dpo:
+        held_out = _with_reference(job, engine, held_out)
+        engine.load(model.weights)
     for name, rows in held_out.items():
         for loss in rows.report.losses():
             console.write(f"{name}: {loss}")
         with console.phase(f"Evaluating {name}"):
             sources[name] = engine.score(rows, model.tokenizer) | {"tokens": rows.targets}
-        if not math.isfinite(sources[name]["loss"]):
+        if not math.isfinite(sources[name].get("loss", 0)):
             raise RunError(
                 f"The loss on {name} is not finite. The weights in {_origin(model)} have diverged or are damaged"
                 + (", or need train.precision=fp32." if job.config.train.precision == "fp16" else ".")
             )
+    output = storage.local_path(job.config.output_dir)
+    if answers := [scores["answers"] for scores in sources.values() if "answers" in scores]:
+        with _written_once(output / _ANSWERS, engine) as out:
+            out.write(json.dumps(dict(ChainMap(*answers)), ensure_ascii=False, indent=1).encode())
+        files["answers_file"] = storage.address(output / _ANSWERS)
     if references:
         generator = engine.generator(references.count, references.context)
-        path = storage.local_path(job.config.output_dir) / PREDICTIONS
-        with storage.replacing(path) if engine.world.rank == 0 else open(os.devnull, "wb") as out:
+        with _written_once(output / PREDICTIONS, engine) as out:
             sources = {name: sources[name] | scores for name, scores in references.score(generator, out).items()}
-        files["predictions"] = storage.address(path)
-    return _evaluation_result(sources, **files)
+        files["predictions"] = storage.address(output / PREDICTIONS)
+    return evaluation_result(sources, **files)
+
+
+def _with_reference(job: Job, engine: "InferenceEngine", held_out: dict[str, Dataset]) -> dict[str, Dataset]:
+    @cache
+    def load() -> ScoreRows:
+        engine.load(job.open_reference().weights)
+        return engine.row_scores
+
+    reference = Reference(job.config, engine.world, job.recorded_run(), job.open, keeps=False)
+    return {name: reference.attach(rows, load) for name, rows in held_out.items()}
+
+
+def _written_once(path: Path, engine: "InferenceEngine") -> AbstractContextManager[IO[bytes]]:
+    return storage.replacing(path) if engine.world.rank == 0 else open(os.devnull, "wb")
 
 
 def predict(
@@ -82,10 +119,10 @@ def predict(
     if not prompts:
         raise UserError("There is nothing to continue. Give at least one prompt.")
     model = job.open_newest()
-    prompter = _prompter(job, model, chat=chat)
+    prompter = prompter_of(job, model, chat=chat)
     encoded = [prompter.encode(prompt, f"Prompt {number}", said) for number, prompt in enumerate(prompts, 1)]
     context = max(prompter.context(len(ids), f"Prompt {number}") for number, ids in enumerate(encoded, 1))
-    outputs = prompter.outputs(_engine(job, model).generator(1 if stream else len(prompts), context), encoded, stream)
+    outputs = prompter.outputs(engine_of(job, model).generator(1 if stream else len(prompts), context), encoded, stream)
     asked = [prompt if isinstance(prompt, str) else prompt[-1].get("content") for prompt in prompts]
     summary = "\n\n".join(f"> {prompt}\n{output['text']}" for prompt, output in zip(asked, outputs, strict=True))
     return Result(summary, outputs=outputs, weights=_origin(model))
@@ -109,11 +146,11 @@ def chat(
         raise UserError("chat reads one terminal, so it cannot run under msrun. Start it alone, or use predict --chat.")
     job = inference_job(config, [*overrides, "generation.max_length=null"], max_new_tokens)
     model = job.open_newest()
-    prompter = _prompter(job, model, chat=True)
+    prompter = prompter_of(job, model, chat=True)
     room = model.architecture.context - job.config.generation.max_new_tokens
     context = prompter.context(max(min(job.config.data.seq_length, room), 1), "The shortest conversation")
     outputs = list(
-        prompter.converse(_engine(job, model).generator(1, context), opened(system, tools), messages, stream)
+        prompter.converse(engine_of(job, model).generator(1, context), opened(system, tools), messages, stream)
     )
     return Result(f"Replies: {len(outputs)}.", outputs=outputs, weights=_origin(model))
 
@@ -138,33 +175,15 @@ def _origin(model: OpenModel) -> str | None:
     return storage.address(model.folder) if model.folder else None
 
 
-def _prompter(job: Job, model: OpenModel, *, chat: bool) -> Prompter:
+def prompter_of(job: Job, model: OpenModel, *, chat: bool) -> Prompter:
     format_ = chat_format(job.chat_data(model.folder), model.tokenizer) if chat else None
     prompting = Prompting(model.tokenizer, format_, job.config.generation.stop_ids)
     return Prompter(job.config, model.architecture, prompting, model.folder)
 
 
-def _engine(job: Job, model: OpenModel, scored: Sequence[Dataset] = ()) -> "InferenceEngine":
+def engine_of(job: Job, model: OpenModel, scored: Sequence[Dataset] = ()) -> "InferenceEngine":
     world = job.start()
     from mindllm.inference.engine import InferenceEngine
 
     config = with_mask_if_crowded(job.config, scored) if scored and world.chip else job.config
     return InferenceEngine(config, model.architecture, world, model.weights)
-
-
-def _evaluation_result(sources: dict[str, Scores], **fields: Any) -> Result:
-    """Each source has at least `loss` and `tokens`, which are also given for all together."""
-    tokens = sum(scores["tokens"] for scores in sources.values())
-    loss = sum(scores["loss"] * scores["tokens"] for scores in sources.values()) / tokens
-    sources = {name: _with_perplexity(scores) for name, scores in sources.items()}
-    total = _with_perplexity({"loss": loss, "tokens": tokens}) if len(sources) > 1 else next(iter(sources.values()))
-    shown = sources | {"All sources": total} if len(sources) > 1 else sources
-    lines = [
-        f"{name}: " + "; ".join(phrase.format(**scores) for key, phrase in _PHRASES.items() if key in scores)
-        for name, scores in shown.items()
-    ]
-    return Result("\n".join(lines), **total, sources=sources, **fields)
-
-
-def _with_perplexity(scores: Scores) -> Scores:
-    return scores | {"perplexity": math.inf if scores["loss"] > 700 else math.exp(scores["loss"])}

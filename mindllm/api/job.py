@@ -95,8 +95,19 @@ class Job:
         return OpenModel(arch, start, tokenizer, folder, start.base)
 
     def open_newest(self) -> OpenModel:
-        """For inference. A normalised head is folded in, or each generated token would normalise it again."""
-        weights = checkpoint.for_inference(self.newest_weights())
+        return self._for_inference(self.newest_weights())
+
+    def open_reference(self) -> OpenModel:
+        """The weights that the run starts from, in the form of `open_newest`."""
+        weights = checkpoint.open_start(self.config)
+        if weights is None:
+            fresh = checkpoint.InitialWeights(self.open().architecture.bare(), self.config.seed)
+            weights = fresh.as_weights(storage.local_path(self.config.output_dir) / "tokenizer")
+        return self._for_inference(weights)
+
+    def _for_inference(self, weights: checkpoint.Weights) -> OpenModel:
+        """An adapter is merged. A normalised head is folded in, or each generated token would normalise it again."""
+        weights = checkpoint.for_inference(weights)
         tokenizer = self._tokenizer(weights.architecture, weights.folder)
         arch = self.architecture_of(weights, tokenizer.vocab_size)
         folded = checkpoint.adapt(weights, ModelConfig(head="plain"))

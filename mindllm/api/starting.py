@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import re
 import shlex
 import sys
 from collections import Counter
@@ -155,9 +156,23 @@ def _conversations(count: int, cities: str, seed: str) -> _Records:
     return records
 
 
+def _pairs(count: int, cities: str, seed: str) -> _Records:
+    """Every other request names no day, and the reply that invents one is rejected. For the rest, the opposite."""
+    pairs = []
+    for number, record in enumerate(_conversations(count, cities, seed)):
+        prompt, chosen = (message["content"] for message in record["messages"])
+        rejected = json.dumps(json.loads(chosen) | {"day": None})
+        if number % 2:
+            prompt, chosen, rejected = re.sub(r" (on|this) \w+day|On \w+day, ", "", prompt), rejected, chosen
+        pairs.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
+    return pairs
+
+
 _FILES: dict[str, Callable[[], _Records]] = {
     "output/sample_text/train.jsonl": partial(_passages, held_out=False),
     "output/sample_text/held_out.jsonl": partial(_passages, held_out=True),
     "output/sample_conversations/train.jsonl": partial(_conversations, 160, _CITIES, seed="train"),
     "output/sample_conversations/held_out.jsonl": partial(_conversations, 16, _OTHER_CITIES, seed="held_out"),
+    "output/sample_pairs/train.jsonl": partial(_pairs, 48, _CITIES, seed="pairs"),
+    "output/sample_pairs/held_out.jsonl": partial(_pairs, 8, _OTHER_CITIES, seed="held_out"),
 }

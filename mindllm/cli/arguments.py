@@ -68,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--step", type=_positive, metavar="N", help="show the rows of this step, with their sources")
 
     command("train", "train", "Train. Run again, it resumes.")
-    evaluate = command("eval", "evaluate", "Measure loss, perplexity and ChID accuracy on the held-out data.")
+    evaluate = command("eval", "evaluate", "Measure loss, perplexity and accuracy on the held-out data.")
+    evaluate.add_argument("--shots", type=int, metavar="N", help="answered examples before a multiple-choice question")
     evaluate.add_argument("--generate", action="store_true", help="also generate each reply, for ROUGE and BLEU")
 
     predict = command("predict", "predict", "Continue each prompt, greedily unless the `generation` block samples.")
@@ -84,6 +85,10 @@ def _parser() -> argparse.ArgumentParser:
     for generating in (predict, chat):
         generating.add_argument("--system", metavar="TEXT", help="a system prompt, in the chat format")
         generating.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: the config's")
+
+    serve = command("serve", "serve", "Answer OpenAI's completions and chat requests, until Ctrl-C.")
+    serve.add_argument("--host", default="127.0.0.1", metavar="HOST", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, default=8000, metavar="PORT", help="default: 8000")
 
     export = command("export", "export", "Convert the weights to another format, and check the result.")
     export.add_argument(

@@ -73,6 +73,8 @@ class DataConfig(Section):
     """Sources to train on."""
     eval: Sources = ()
     """Held-out sources. Each gets a loss of its own."""
+    eval_shots: Whole = 0
+    """Answered examples before a [multiple-choice question](inference.md#multiple-choice). `--shots` overrides it."""
     held_out: BelowOne = 0.0
     """The fraction of each training source to evaluate on instead."""
     split: str | None = None

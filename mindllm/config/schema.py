@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from mindllm.config.cluster import AscendConfig, ParallelConfig
 from mindllm.config.data import DataConfig, TokenizerConfig
 from mindllm.config.model import GenerationConfig, LoraConfig, ModelConfig
 from mindllm.config.section import Location, Section, Seed
-from mindllm.config.training import CheckpointConfig, OptimizerConfig, TrainConfig
+from mindllm.config.training import CheckpointConfig, DpoConfig, OptimizerConfig, TrainConfig
 
 
 class Config(Section):
@@ -23,6 +23,9 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     lora: LoraConfig | None = None
     """Train adapters, and leave the model's own weights as they are. `lora: {}` takes the defaults."""
+    dpo: DpoConfig | None = None
+    """Train on [preference pairs](preferences.md), with the starting weights as the reference. `dpo: {}` takes the
+    defaults."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
@@ -31,6 +34,17 @@ class Config(Section):
     ascend: AscendConfig = AscendConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     generation: GenerationConfig = GenerationConfig()
+
+    @field_validator("data")
+    @classmethod
+    def _keeps_replies_apart(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
+        """Even with no packing, a row holds a pair's two samples."""
+        keys = ("reset_attention_mask", "reset_position_ids")
+        if not info.data.get("dpo") or (data.isolates_samples and data.restarts_positions):
+            return data
+        if refused := [key for key in keys if getattr(data, key) is False]:
+            raise ValueError(f"`{refused[0]}` is false, and DPO must keep a pair's replies apart; remove it")
+        return data.model_copy(update=dict.fromkeys(keys, True))
 
     @property
     def micro_batch(self) -> int:

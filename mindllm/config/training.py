@@ -1,4 +1,4 @@
-"""The `train`, `optimizer` and `checkpoint` blocks."""
+"""The `train`, `dpo`, `optimizer` and `checkpoint` blocks."""
 
 import re
 from typing import Annotated, Literal
@@ -85,6 +85,15 @@ class TrainConfig(Section):
     def _has_one_length(self) -> "TrainConfig":
         refuse_both(self, "steps", "epochs")
         return self
+
+
+class DpoConfig(Section):
+    beta: Positive = 0.1
+    """Scales the rewards. A larger one keeps the model nearer to its reference."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """The share of pairs that are taken to be labelled the wrong way round (conservative DPO)."""
+    sft_weight: NonNegative = 0.0
+    """Adds this much of the chosen replies' cross-entropy to what is minimized."""
 
 
 class OptimizerConfig(Section):

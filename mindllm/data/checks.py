@@ -13,10 +13,11 @@ from mindllm.config.data import DataConfig, Source
 from mindllm.config.schema import Config
 from mindllm.data.formats import megatron, mindrecord
 from mindllm.data.formats.records import read_records
+from mindllm.data.formats.schemas import Question
 from mindllm.data.preparation import cache, stored
 from mindllm.data.preparation.cache import Written
 from mindllm.data.preparation.encoding import Encoder
-from mindllm.data.preparation.reading import Chunk, Stretch, examples
+from mindllm.data.preparation.reading import Chunk, Content, Stretch, content_of, examples
 from mindllm.data.sources import Located, MissingSource, locate, patterns
 from mindllm.data.types import Report
 from mindllm.errors import UserError, listed
@@ -32,7 +33,6 @@ def check_data(
 ) -> list[str]:
     """Look at the start of each source. Raises UserError, and returns what could not be looked at."""
     data, notes, report, found = config.data, [], Report(), {}
-    encoder = Encoder(tokenizer, data, tokenizer.vocab_size) if tokenizer else None
     if config.tokenizer.path and not tokenizer_is_here(config):
         notes.append(f"the tokenizer {config.tokenizer.path} does not exist yet")
     for number, source in enumerate(data.train + data.eval):
@@ -45,8 +45,10 @@ def check_data(
             notes.append(f"{source.path} does not exist yet")
             continue
         check_split(located, data, is_split=number < len(data.train) and bool(data.split or data.held_out))
+        content = content_of(located, config, is_trained=number < len(data.train))
+        check_content(located, content)
         for file in located.files[: 1 if source.limit else _FILES]:
-            _check_file(file, located, data, encoder, report)
+            _check_file(file, located, data, content, tokenizer, report)
         if len(located.files) > _FILES and not source.limit:
             notes.append(f"the last {len(located.files) - _FILES} files of {source.path}")
     for warning in (*warn_of_files(found, data), *report.warnings()):
@@ -87,6 +89,11 @@ def check_split(source: Located, data: DataConfig, *, is_split: bool) -> None:
         raise UserError(f"data.split divides tokenized files, and {source.path} is raw. Use data.held_out.")
 
 
+def check_content(source: Located, content: Content) -> None:
+    if content == "pairs" and source.kind not in ("raw", "prepared"):
+        raise UserError(f"DPO needs preference pairs, and {source.path} holds plain tokens. Name the raw files.")
+
+
 def check_prepared(folder: Path, data: DataConfig) -> Written:
     manifest = cache.read_manifest(folder, Written)
     stored.shards(folder, manifest)
@@ -106,7 +113,9 @@ def _obstacle_to_download(source: Source, config: Config) -> str | None:
     return f"Its {size / 1e9:.3g} GB are downloaded when they are needed." if size > _DOWNLOAD_BYTES else None
 
 
-def _check_file(file: Path, source: Located, data: DataConfig, encoder: Encoder | None, report: Report) -> None:
+def _check_file(
+    file: Path, source: Located, data: DataConfig, content: Content, tokenizer: Tokenizer | None, report: Report
+) -> None:
     note = partial(report.note, source.path)
     if source.kind == "prepared":
         check_prepared(file, data)
@@ -120,8 +129,9 @@ def _check_file(file: Path, source: Located, data: DataConfig, encoder: Encoder 
             share = _RECORDS // min(len(source.files), _FILES)
             first = list(itertools.islice(records, min(share, source.limit or share)))
         chunk = Chunk(source.path, source.format, [Stretch(0, file, records=first)], 0)
-        for stretch, record, example in examples(chunk, "all", data, report):
+        encoder = Encoder(tokenizer, data, tokenizer.vocab_size, content=content) if tokenizer else None
+        for stretch, record, example in examples(chunk, "all", data, report, content):
             if encoder and isinstance(example, str):
                 encoder.count_spelled(example, note)
-            elif encoder and not isinstance(example, str):
+            elif encoder and not isinstance(example, str | Question):
                 encoder.dialogue(example, chunk, stretch, record, report)

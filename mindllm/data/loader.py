@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindllm.config.schema import Config
-from mindllm.data.collation import collate, loss_divisor
+from mindllm.data.collation import collate, collate_share
 from mindllm.data.dataset import Dataset
 from mindllm.data.types import EMPTY_ROW, Batch
 from mindllm.errors import UserError
@@ -45,7 +45,8 @@ def _rows_from(rows: Dataset, config: Config, first_row: int, count: int) -> np.
 
 def with_mask_if_crowded(config: Config, datasets: Iterable[Dataset]) -> Config:
     """For cards: a mask in place of the samples' lengths, if a micro-batch may hold more than their kernel takes."""
-    most, fused = config.micro_batch * (1 + max(rows.most_samples for rows in datasets)), config.ascend.fused
+    in_a_row = max(rows.most_samples for rows in datasets) * (2 if config.dpo else 1)  # Rejected ones are not counted.
+    most, fused = config.micro_batch * (1 + in_a_row), config.ascend.fused
     takes_lengths = fused.varlen_attention and config.data.isolates_samples and config.data.mask == "segments"
     if most <= MAX_SAMPLES or not takes_lengths or config.parallel.cp > 1:  # Rows that need cp leave a mask no room.
         return config
@@ -63,7 +64,8 @@ def train_dataset(rows: Dataset, config: Config, *, first_row: int = 0, dp_rank:
     import mindspore.dataset as ds
 
     ds.config.set_prefetch_size(_PREFETCHED_BATCHES)  # The default keeps dozens of masks in memory.
-    columns = list(Batch._fields if config.data.mask == "tril" else Batch._fields[:-1])
+    in_use = {"attention_mask": config.data.mask == "tril", "pair_weights": config.dpo, "reference_logps": config.dpo}
+    columns = [name for name in Batch._fields if in_use.get(name, True)]
     return ds.GeneratorDataset(_Steps(rows, config, first_row, dp_rank), columns, shuffle=False)
 
 
@@ -71,8 +73,8 @@ def train_batches(rows: Dataset, config: Config, *, first_row: int = 0, dp_rank:
     """One rank's share of every step from `first_row` on. Rows mark the place, as the global batch may change."""
     dataset = train_dataset(rows, config, first_row=first_row, dp_rank=dp_rank)
     try:
-        for columns in dataset.create_tuple_iterator(num_epochs=1, output_numpy=True):
-            yield Batch(*columns)
+        for columns in dataset.create_dict_iterator(num_epochs=1, output_numpy=True):
+            yield Batch(**columns)
     except RuntimeError as error:  # MindSpore hands on whatever the source raised as the text of a trace.
         if refusal := re.search(rf"^{UserError.__name__}: (.+)", str(error), re.MULTILINE):
             raise UserError(refusal[1]) from error
@@ -109,6 +111,5 @@ class _Steps:
         for first in itertools.count(self.first_row, ahead * config.train.global_batch):
             for indices in step_rows(rows, config, first, ahead):
                 mine = indices.reshape(config.parallel.dp, -1)[self.dp_rank]
-                divisor = loss_divisor(rows.counts(indices), config.data)
-                batch = collate([rows[i] for i in mine], config.data, pad_id=rows.pad_id, divisor=divisor)
+                batch = collate_share([rows[i] for i in mine], rows.counts(indices), config, pad_id=rows.pad_id)
                 yield tuple(column for column in batch if column is not None)

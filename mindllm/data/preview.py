@@ -15,7 +15,7 @@ from mindllm.data.collation import collate, loss_divisor
 from mindllm.data.dataset import Dataset
 from mindllm.data.loader import rows_of_step
 from mindllm.data.sources import suffix
-from mindllm.data.types import IGNORE, PackedSequence
+from mindllm.data.types import IGNORE, SIDES, PackedSequence
 from mindllm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -74,13 +74,15 @@ def show(
 
 def _place(sample: dict[str, Any]) -> str:
     is_by_line = suffix(Path(sample["file"])) in (".jsonl", ".ndjson", ".txt", ".csv", ".tsv")
-    return f"{sample['file']}, {'line' if is_by_line else 'record'} {sample['record']}"
+    side = f", {sample['side']}" if "side" in sample else ""
+    return f"{sample['file']}, {'line' if is_by_line else 'record'} {sample['record']}{side}"
 
 
 def _samples(row: PackedSequence, rows: Dataset, tokenizer: Tokenizer) -> list[dict[str, Any]]:
     ends = row.lengths.cumsum()[:-1]
     return [
         {"file": rows.files[origin.file], "record": origin.record, "text": _marked(tokens, labels, tokenizer)}
+        | ({"side": SIDES[origin.candidate]} if row.has_pairs else {})
         for origin, tokens, labels in zip(
             row.origins, np.split(row.tokens, ends), np.split(row.labels, ends), strict=True
         )
@@ -101,7 +103,7 @@ def _marked(tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str
         shown, before = "", list[int]()
         for trained, run in itertools.groupby(stretch, lambda mark: mark[1]):
             ids = [id_ for id_, _ in run]
-            part = "".join(spellings[id_] for id_ in ids) if special else _decode_after(before, ids, tokenizer)
+            part = "".join(spellings[id_] for id_ in ids) if special else tokenizer.decode_after(before, ids)
             shown, before = shown + (f"{OPEN}{part}{CLOSE}" if trained else part), ids
         text += shown if special else _with_corners(shown, tokenizer)
     return text.replace(CLOSE + OPEN, "")
@@ -114,8 +116,3 @@ def _with_corners(text: str, tokenizer: Tokenizer) -> str:
         f"[{OPEN}{CLOSE}]?".join(map(re.escape, spelling)) for spelling in sorted(spelled, key=len, reverse=True)
     ]
     return re.sub("|".join(patterns), rf"{SPELLED_OPEN}\g<0>{SPELLED_CLOSE}", text) if patterns else text
-
-
-def _decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
-    """Decoded alone, a run could lose its leading space or the first bytes of a character."""
-    return tokenizer.decode(before + ids)[len(tokenizer.decode(before).rstrip("\ufffd")) :]

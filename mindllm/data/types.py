@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mindllm.spec.execution import MAX_SAMPLES
+
 IGNORE = -100  # the label of a position that has no target
+SIDES = ("chosen", "rejected")  # of a preference pair
 _MAX_ITEMS = 100  # that one note names
 
 
 class Origin(NamedTuple):
-    """Where a sample came from and, in a multiple-choice task, what it asks."""
+    """Where a sample came from and, in ChID, what it asks. With no `question`, a `candidate` is one of SIDES."""
 
     file: int  # an index into the `files` of its rows
     record: int  # counted from 1; the line, in a file that has a record a line
@@ -39,10 +42,22 @@ class PackedSequence(NamedTuple):
     labels: np.ndarray  # shifted, and as long as `tokens`
     lengths: np.ndarray  # of each sample
     origins: Sequence[Origin] = ()
+    reference_logps: np.ndarray | None = None  # of each sample, under DPO
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether its samples are preference pairs: each chosen reply, and then its rejected one."""
+        last = Origin(*self.origins[-1]) if len(self.origins) else Origin(0, 0)
+        return last.candidate >= 0 and last.question < 0 and last.answer < 0
+
+    def in_cross_entropy(self) -> np.ndarray:
+        """The tokens that have a target, but for those of rejected replies."""
+        is_target = self.labels != IGNORE
+        return is_target & (np.arange(len(self.lengths)) % 2 == 0).repeat(self.lengths) if self.has_pairs else is_target
 
     def counts(self) -> tuple[int, int]:
-        """The row's targets, and its samples that have any."""
-        trained = self.labels != IGNORE
+        """The tokens that are `in_cross_entropy`, and the samples that have any."""
+        trained = self.in_cross_entropy()
         starts = self.lengths.cumsum() - self.lengths
         return np.count_nonzero(trained), np.count_nonzero(np.logical_or.reduceat(trained, starts))
 
@@ -51,6 +66,11 @@ class PackedSequence(NamedTuple):
 
 
 EMPTY_ROW = PackedSequence(*np.zeros((3, 0), np.int32))
+
+
+def most_pairs(seq_length: int) -> int:
+    """In a row. Its padding counts as one more of the samples whose lengths flash attention takes."""
+    return min(seq_length, MAX_SAMPLES - 1) // 2
 
 
 def lengths_from_ends(is_end: np.ndarray) -> np.ndarray:
@@ -76,6 +96,8 @@ class Batch(NamedTuple):
     labels: np.ndarray  # int32, already shifted; -100 where there is no target
     loss_weights: np.ndarray  # float32; they sum to 1 over the global batch
     attention_mask: np.ndarray | None = None  # uint8 [rows, seq_length, seq_length]; 1 = may attend
+    pair_weights: np.ndarray | None = None  # float32 [rows, most_pairs]; they sum to 1 over the global batch
+    reference_logps: np.ndarray | None = None  # float32; each reply's, shared evenly among its targets
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
         return Batch._make(None if column is None else column[rows] for column in self)

@@ -38,10 +38,10 @@ class Base(Fields):
         return self.weights or f"fresh weights of seed {self.seed}"
 
 
-def fingerprint(source: TensorSource, arch: Architecture) -> str:
+def fingerprint(source: TensorSource, arch: Architecture, *, with_adapter: bool = False) -> str:
     """A hash of every tensor's name and shape, and of a patch from its middle. The file format does not change it."""
     digest = xxh3_64()
-    for name, spec in sorted(logical_tensors(arch.bare()).items()):
+    for name, spec in sorted(logical_tensors(arch if with_adapter else arch.bare()).items()):
         digest.update(f"{name}{list(spec.shape)}".encode())
         digest.update(raw_bytes(source.read(WEIGHTS, name, _patch(spec.shape))))
     return digest.hexdigest()

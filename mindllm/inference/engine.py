@@ -1,5 +1,6 @@
 """One rank's copy of a model, which the graphs of evaluation and generation share, and the graphs of generation."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -12,6 +13,7 @@ from mindllm.config.schema import Config
 from mindllm.data import Batch, Dataset
 from mindllm.inference.evaluation import Evaluator
 from mindllm.inference.generation import Generator, Prediction, Tokens
+from mindllm.inference.tasks import ScoredRow, Scores
 from mindllm.nn.decoder import CausalLM
 from mindllm.objectives import TokenScores
 from mindllm.runtime.context import BuildContext
@@ -30,19 +32,23 @@ class InferenceEngine:
         self.world, self._config = world, config
         self._spec, self._ctx = decoder_spec(arch, config.train.freeze), world.build_context(config, arch)
         self._evaluator = Evaluator(self._spec, self._ctx, config, world)
-        # Read once, after the first graph has compiled and so has cut the parameters to this rank's shapes.
+        self.load(source)
+
+    def load(self, source: TensorSource) -> None:
+        """The weights are read once a graph has compiled, and so has cut the parameters to this rank's shapes."""
         self._unread = self._ctx.weights(self._spec, source)
 
-    def score(self, rows: Dataset, tokenizer: Tokenizer) -> dict[str, float]:
+    def row_scores(self, rows: Dataset, first: int = 0, *, with_gaps: bool = False) -> Iterator[ScoredRow]:
+        return self._evaluator.row_scores(rows, first, self._ready(TokenScores(self._ctx.mesh.pp, (), with_gaps)))
+
+    def score(self, rows: Dataset, tokenizer: Tokenizer) -> Scores:
         scoring = self._evaluator.scoring(rows, tokenizer)
         assign(self._ctx.parameters, self._unread)
         return scoring()
 
     def logprobs(self, batch: Batch) -> np.ndarray:
         """Of each label, as [rows, seq], and 0 where there is none. Every rank passes and gets all the rows."""
-        self._evaluator.cells(TokenScores(self._ctx.mesh.pp, ()))
-        assign(self._ctx.parameters, self._unread)
-        return -self._evaluator.token_scores(batch)[..., 0]
+        return -self._evaluator.token_scores(batch, self._ready(TokenScores(self._ctx.mesh.pp)))[..., 0]
 
     def generator(self, prompts: int, context: int) -> Generator:
         """For about this many prompts, each of which fits `context` with its reply."""
@@ -55,6 +61,11 @@ class InferenceEngine:
         rope = self._spec.blocks[0].attention.rope
         unscaled = rope.positions if rope and rope.is_dynamic else context
         return Generator(graphs, slots, context, settings, self._config.seed, unscaled)
+
+    def _ready(self, objective: TokenScores) -> TokenScores:
+        self._evaluator.cells(objective)
+        assign(self._ctx.parameters, self._unread)
+        return objective
 
 
 class NextToken(CausalLM):

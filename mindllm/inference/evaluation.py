@@ -1,18 +1,18 @@
-"""Held-out loss, and accuracy on ChID."""
+"""Forward graphs in any layout: the held-out loss, and the scores of tokens and samples."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from mindspore import Tensor
 
 from mindllm import heartbeat
 from mindllm.config.schema import Config
-from mindllm.data import Batch, Dataset, eval_batches
+from mindllm.data import Batch, Dataset, collate, eval_batches
+from mindllm.data.collation import attention_mask
 from mindllm.data.types import IGNORE
-from mindllm.inference.cloze import ChidTask, is_cloze
+from mindllm.inference.tasks import ScoredRow, Scores, task_of
 from mindllm.nn import Layer
 from mindllm.objectives import CrossEntropyOnly, Objective, TokenScores, by_segment
 from mindllm.runtime.context import BuildContext
@@ -77,28 +77,39 @@ class Evaluator:
         losses = map(self.run, batches)
         return self._world.sum(math.fsum(float(loss) * self._share if self._share else 0.0 for loss in losses))
 
-    def token_scores(self, batch: Batch, options: tuple[int, ...] = ()) -> np.ndarray:
-        """[rows, seq, 1 + options]: each target's loss and the options' logits there, and 0 where there is no target.
+    def token_scores(self, batch: Batch, objective: TokenScores) -> np.ndarray:
+        """Those of each target, as [rows, seq, scores], and 0 where there is no target.
 
-        Every rank passes all the rows, however many, and gets all their scores.
+        Every rank passes all the rows, however many and with no need of masks, and gets all their scores.
         """
         ctx, dp, dp_rank = self._ctx, self._config.parallel.dp, self._world.dp_rank
-        objective, count, parts = TokenScores(ctx.micro_batches, options), len(batch.labels), []
+        count, parts = len(batch.labels), []
         for start in range(0, count, self._batch_rows):
             shares = (np.arange(start, start + self._batch_rows) % count).reshape(dp, -1)  # repeats fill the last
-            result = self.run(batch.take(shares[dp_rank]), objective)
-            scores = np.zeros((*shares.shape, ctx.seq_length, 1 + len(options)), np.float32)
+            share = batch.take(shares[dp_rank])
+            mask = attention_mask(share.segment_ids) if ctx.mask == "tril" else None
+            result = self.run(share._replace(attention_mask=mask), objective)
+            scores = np.zeros((*shares.shape, ctx.seq_length, objective.size), np.float32)
             if self._share:
                 own = objective.of_rank(result.asnumpy(), ctx, ctx.mesh.index("batch", ctx.rank))
                 scores[dp_rank] = own / ctx.mesh.stride("dp")  # so many ranks have these rows
             parts += list(self._world.sum_array(scores))
         return np.concatenate(parts)[:count] * (batch.labels != IGNORE)[..., None]
 
-    def scoring(self, rows: Dataset, tokenizer: Tokenizer) -> Callable[[], dict[str, float]]:
-        """Compiles what these rows need. The function gives their `loss` and, for ChID, `accuracy` and `blanks`."""
-        if not is_cloze(rows):
+    def row_scores(self, rows: Dataset, first: int = 0, objective: TokenScores | None = None) -> Iterator[ScoredRow]:
+        """In order, from the `first` row on. Every rank gets them all."""
+        objective = objective or TokenScores(self._ctx.micro_batches)
+        data = self._config.data.model_copy(update={"mask": "segments"})
+        for start in range(first, len(rows), self._batch_rows):
+            taken = [rows[index] for index in range(start, min(start + self._batch_rows, len(rows)))]
+            batch = collate(taken, data, pad_id=rows.pad_id, divisor=1)
+            for row, scores in zip(taken, self.token_scores(batch, objective), strict=True):
+                yield ScoredRow(row, np.add.reduceat(scores, row.lengths.cumsum() - row.lengths, dtype=np.float64))
+
+    def scoring(self, rows: Dataset, tokenizer: Tokenizer) -> Callable[[], Scores]:
+        """Compiles what these rows need. The function gives their `loss`, and what their task adds."""
+        if (task := task_of(rows, self._config, tokenizer)) is None:
             self.cells()
             return lambda: {"loss": self(rows)}
-        task = ChidTask(rows, self._config.data, tokenizer)
-        self.cells(TokenScores(self._ctx.micro_batches, task.options))
-        return partial(task.score, partial(self.token_scores, options=task.options), self._batch_rows)
+        self.cells(objective := TokenScores(self._ctx.micro_batches, task.options))
+        return lambda: task.score(self.row_scores(rows, 0, objective))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -121,16 +121,21 @@ class Generator:
                 return self._advance([slot], widths[0])
         return self._advance(list(self._requests) if self.running == 1 and self._is_warm else range(self.slots), 1)
 
-    def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, int]]:
-        """Each new token as it is chosen, after the index of its prompt. It drops any request under way."""
+    def run(self, requests: Iterable[tuple[list[int], SamplingParams]]) -> Iterator[tuple[int, TokenEvent]]:
+        """Each event as it comes, after the index of its request. It drops any request under way."""
         self._requests.clear()
-        waiting, indices, params = enumerate(prompts), {}, SamplingParams(self._settings, stop_ids)
+        waiting, indices = enumerate(requests), {}
         while True:
-            for index, prompt in itertools.islice(waiting, self.slots - self.running):
-                indices[self.submit(prompt, params)] = index
+            for index, request in itertools.islice(waiting, self.slots - self.running):
+                indices[self.submit(*request)] = index
             if not self.running:
                 return
-            yield from ((indices[event.slot], event.token) for event in self.step())
+            yield from ((indices[event.slot], event) for event in self.step())
+
+    def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, int]]:
+        """The same for prompts that share the generator's own settings, and of the events only the tokens."""
+        params = SamplingParams(self._settings, stop_ids)
+        return ((index, event.token) for index, event in self.run((prompt, params) for prompt in prompts))
 
     def replies(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> list[list[int]]:
         """The new tokens of any number of prompts, each up to and including its stop token."""

@@ -13,6 +13,7 @@ from mindllm.data.formats.fields import BadRecord, RecordFields
 from mindllm.errors import UserError
 from mindllm.formats.companions import Prompting
 from mindllm.inference.generation import PIECES, Generator
+from mindllm.inference.replies import Reply
 from mindllm.spec.architecture import Architecture
 
 logger = logging.getLogger(__name__)
@@ -76,8 +77,8 @@ class Prompter:
             )
         return min(-(-(length + new_tokens) // min(PIECES)) * min(PIECES), self._positions)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return self.tokenizer.decode(id_ for id_ in ids if id_ not in self.stop_ids)
+    def decode(self, ids: Iterable[int], after: Sequence[int] = ()) -> str:
+        return self.tokenizer.decode_after(list(after), [id_ for id_ in ids if id_ not in self.stop_ids])
 
     def outputs(self, generator: Generator, prompts: Sequence[list[int]], write: Write | None = None) -> list[Output]:
         """With `write`, the prompts go one at a time, and it gets each reply piece by piece, then a line end."""
@@ -110,15 +111,12 @@ class Prompter:
             yield output
 
     def _streamed(self, generator: Generator, prompt: list[int], write: Write) -> list[int]:
-        ids, written = [], 0
+        reply = Reply(self.decode)
         for _, token in generator.stream([prompt], self.stop_ids):
-            ids.append(token)
-            text = self.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")  # a character may take several tokens
-            if len(text) > written:
-                write(text[written:])
-                written = len(text)
-        write(self.decode(ids)[written:] + "\n")
-        return ids
+            if text := reply.add(token):
+                write(text)
+        write(self.decode(reply.ids)[len(reply.text) :] + "\n")
+        return reply.ids
 
 
 def opened(system: str | None, tools: Sequence[Message]) -> Conversation:

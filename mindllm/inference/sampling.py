@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax
 
 from mindllm.config.model import GenerationConfig
 
@@ -17,7 +16,8 @@ class Logprobs(NamedTuple):
 
     @classmethod
     def of(cls, logits: np.ndarray, token: int, count: int) -> "Logprobs":
-        values = log_softmax(logits)
+        values = logits - logits.max()
+        values -= np.log(np.exp(values).sum())
         top = np.argpartition(-values, min(count, len(values) - 1))[:count]
         return cls(float(values[token]), [(int(id_), float(values[id_])) for id_ in top[np.argsort(-values[top])]])
 

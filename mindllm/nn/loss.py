@@ -59,17 +59,20 @@ class VocabChunk(Layer):
 class LinearCrossEntropy(Layer):
     """On one rank's shard of the head: each token's loss at its first id, then its logits at the others, in fp32.
 
+    With `has_gap`, a last column says how far the first id's logit is below the largest.
+
     With several chunks it holds one chunk's logits at a time, and the backward pass makes them again. In a `Morph`,
     MindSpore compiles no branch in a loop of `bprop`, nor in a plain function that both passes call, as `zip` is.
     """
 
-    def __init__(self, head: HeadSpec, ctx: BuildContext, options: int) -> None:
+    def __init__(self, head: HeadSpec, ctx: BuildContext, options: int, has_gap: bool = False) -> None:
         super().__init__()
         vocab = padded_vocab(head.vocab.size, ctx.mesh)
         own = np.arange(vocab)[ctx.mesh.local_slice("vocab", vocab, ctx.rank)]
         chunks = np.array_split(own, min(ctx.loss_chunks, len(own)))
         self.chunks = ms.nn.CellList([VocabChunk(head, ctx, ids) for ids in chunks], auto_prefix=False)
         self.sizes, self.columns = tuple(map(len, chunks)), (1, 1, 1) + (options,) * (options > 0)
+        self.has_gap = has_gap
         self.is_chunked, self.shards = len(chunks) > 1, ctx.mesh.shards("vocab")
         self.z_loss = head.z_loss if ctx.mode == "train" else 0.0
         self.scales_hidden_states = head.scales_hidden_states(ctx, len(own))
@@ -108,7 +111,8 @@ class LinearCrossEntropy(Layer):
         whole = self.combine(self.join(rows))
         log_sum, largest, target = whole[:3]
         losses = log_sum - target + ops.square(largest) * self.z_loss if self.z_loss else log_sum - target
-        return ops.concat((losses, whole[3]), 1) if whole[4:] else losses, log_sum, largest, whole[-1], saved
+        others = (*whole[3:-1], largest - target) if self.has_gap else whole[3:-1]
+        return ops.concat((losses, *others), 1) if others else losses, log_sum, largest, whole[-1], saved
 
     def chunk_grads(self, index: int, x: Tensor, weight: Tensor, ids: Tensor, out: tuple, scale: Tensor) -> tuple:
         """`scale` x (softmax - one-hot), with the max-z loss's term, taken back through one chunk's product."""
@@ -161,7 +165,14 @@ class TokenLosses(Layer):
     In training, the loss has the max-z term too.
     """
 
-    def __init__(self, head: HeadSpec, ctx: BuildContext, options: Sequence[int] = (), is_repeat: bool = False) -> None:
+    def __init__(
+        self,
+        head: HeadSpec,
+        ctx: BuildContext,
+        options: Sequence[int] = (),
+        is_repeat: bool = False,
+        has_gap: bool = False,
+    ) -> None:
         super().__init__()
         self.view, self.inputs = ctx.global_batch_view(), HeadInputs(head, ctx, is_repeat)
         tokens = ctx.global_micro_batch_size * ctx.seq_length
@@ -169,8 +180,8 @@ class TokenLosses(Layer):
         self.options = ctx.constant(repeated, "tokens scores") if options else None
         self.concat = ctx.op(ops.Concat(1), "tokens scores, tokens scores")
         signature = "tokens hidden, vocab hidden, tokens scores -> tokens scores"
-        cell = _Result(LinearCrossEntropy(head, ctx, len(options)))
-        self.cross_entropy = ctx.local_map(cell, signature, (ctx.tokens, 1 + len(options)), ms.float32)
+        cell = _Result(LinearCrossEntropy(head, ctx, len(options), has_gap))
+        self.cross_entropy = ctx.local_map(cell, signature, (ctx.tokens, 1 + len(options) + has_gap), ms.float32)
 
     def construct(self, x: Tensor, labels: Tensor) -> Tensor:
         ids = ops.reshape(self.view(labels), (-1, 1))  # No chunk has the label of a token with no target.

@@ -42,9 +42,11 @@ class Scored(Layer):
         total: nn.Cell,
         column: str = "loss_weights",
         options: Sequence[int] = (),
+        has_gap: bool = False,
     ) -> None:
         super().__init__()
-        self.final_norm, self.losses = build_final_norm(spec.norm, ctx, ""), TokenLosses(spec.head, ctx, options)
+        self.final_norm = build_final_norm(spec.norm, ctx, "")
+        self.losses = TokenLosses(spec.head, ctx, options, has_gap=has_gap)
         self.total, self.column = total, column
 
     def construct(self, hidden_states: Tensor, router_stats: Tensor | None, batch: Columns) -> Tensor:

@@ -29,14 +29,14 @@ class LanguageModel(Objective):
         loads = [Metric("dropped_share"), Metric("expert_load", arch.experts)]
         router = [Metric("balance_loss", 1, arch.balance_loss)]
         router += [Metric(EXPERT_COUNTS, arch.experts)] if arch.is_dropless else loads
-        self._router_stats = router * len(decoder_spec(arch).routed_blocks)
-        self.metrics = (Metric("loss", weight=1), *mtp, *self._router_stats)
+        router_stats = router * len(decoder_spec(arch).routed_blocks)
+        self._is_count = [metric.name == EXPERT_COUNTS for metric in router_stats for _ in range(metric.size)]
+        self.metrics = (Metric("loss", weight=1), *mtp, *router_stats)
 
     def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
         from mindllm.objectives.cells import LanguageModelLoss
 
-        is_count = [metric.name == EXPERT_COUNTS for metric in self._router_stats for _ in range(metric.size)]
-        return LanguageModelLoss(spec, ctx, is_count)
+        return LanguageModelLoss(spec, ctx, self._is_count)
 
     def columns(self, batch: Batch) -> dict[str, np.ndarray]:
         columns = super().columns(batch)
@@ -85,26 +85,31 @@ class CrossEntropyOnly(Objective):
 
 @dataclass(frozen=True)
 class TokenScores(Objective):
-    """For each token: its loss, then its logit for each of `options`.
+    """For each token: its loss, then its logit for each of `options`, and perhaps its label's gap to the largest logit.
 
     The micro-batches' results are summed, so each puts its scores in a place of its own and zeros in the others.
     """
 
     micro_batches: int
-    options: tuple[int, ...]
+    options: tuple[int, ...] = ()
+    has_gap: bool = False
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.options) + self.has_gap
 
     def cell(self, spec: DecoderSpec, ctx: "BuildContext") -> "nn.Cell":
         from mindllm.objectives.cells import PlacedScores, Scored
 
-        return Scored(spec.output, ctx, PlacedScores(ctx), "place", self.options)
+        return Scored(spec.output, ctx, PlacedScores(ctx), "place", self.options, self.has_gap)
 
     def columns(self, batch: Batch) -> dict[str, np.ndarray]:
         return {"labels": batch.labels, "place": np.eye(self.micro_batches, dtype=np.float32)}
 
     def of_rank(self, result: np.ndarray, run: Execution, dp_rank: int) -> np.ndarray:
-        """One data-parallel rank's part of the cell's result, as [rows, seq, 1 + options]."""
+        """One data-parallel rank's part of the cell's result, as [rows, seq, size]."""
         by_rank = result.reshape(self.micro_batches, run.mesh.dp, -1)
-        return by_rank[:, dp_rank].reshape(-1, run.seq_length, 1 + len(self.options))
+        return by_rank[:, dp_rank].reshape(-1, run.seq_length, self.size)
 
 
 @dataclass(frozen=True)

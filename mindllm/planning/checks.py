@@ -17,6 +17,7 @@ Issue = tuple[str, str]  # the key to change, and what is wrong
 _LABELS = {"heads": "heads", "kv_heads": "key and value heads", "mlp": "feed-forward units"}
 _LARGEST_QUEUED_BATCH = 256 * 2**20
 _BYTES_A_TOKEN = 28  # seven columns of 32 bits
+_BYTES_FOR_DPO = 10  # two more, and at most half of a third
 
 
 def check_layout(config: Config, arch: Architecture) -> list[Issue]:
@@ -30,6 +31,7 @@ def check_split(config: Config, arch: Architecture) -> list[Issue]:
     return [
         *_experts(config, arch),
         *_model(config, arch),
+        *_objective(config, arch),
         *_context(config, arch),
         *_stages(config, arch),
         *_batch(config),
@@ -46,7 +48,7 @@ def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
     if chip.first_generation and (config.ascend.collective_timeout or 0) > 17_340:
         issues.append(("ascend.collective_timeout", f"on the {chip.name}, HCCL takes at most 17,340 s; lower it"))
     rows, length = config.train.global_batch // config.parallel.dp, config.data.seq_length
-    size = rows * length * (_BYTES_A_TOKEN + length * (config.data.mask == "tril"))
+    size = rows * length * (_BYTES_A_TOKEN + _BYTES_FOR_DPO * bool(config.dpo) + length * (config.data.mask == "tril"))
     if trains and config.ascend.sink and config.train.mode == "graph" and size > _LARGEST_QUEUED_BATCH:
         cause = f"a rank's {rows} rows take {size / 2**20:,.0f} MiB a step, and the card's data queue carries 256"
         if config.data.mask == "tril":
@@ -59,6 +61,13 @@ def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
 def ep_ranks(parallel: ParallelConfig, arch: Architecture) -> int:
     """The ranks that ep must divide."""
     return parallel.dp * parallel.cp * parallel.mp if arch.is_dropless else parallel.dp
+
+
+def _objective(config: Config, arch: Architecture) -> Iterator[Issue]:
+    if config.dpo and arch.mtp_depth:
+        yield "model.mtp_depth", "DPO trains no multi-token prediction; set it to 0"
+    if config.dpo and config.data.seq_length < 2:
+        yield "data.seq_length", "a row must hold both replies of a pair; raise it"
 
 
 def _experts(config: Config, arch: Architecture) -> Iterator[Issue]:

@@ -151,7 +151,7 @@ def write_sample_job(config: Config, arch: Architecture, folder: Path) -> Config
     random, steps = np.random.default_rng(config.seed), SAVED_STEPS[-1]
     for name, rows in (("train", steps * config.train.global_batch), ("eval", config.train.global_batch)):
         lengths = random.integers(config.data.seq_length // 3 + 1, config.data.seq_length + 1, rows)
-        lines = (json.dumps({"text": " ".join(random.choice(words, length))}) + "\n" for length in lengths)
+        lines = (json.dumps(_record(config, list(random.choice(words, length)))) + "\n" for length in lengths)
         (folder / f"{name}.jsonl").write_text("".join(lines))
     sources = {name: str(folder / f"{name}.jsonl") for name in ("train", "eval")}
     return Config.model_validate(
@@ -160,8 +160,9 @@ def write_sample_job(config: Config, arch: Architecture, folder: Path) -> Config
             "chip": config.chip,
             "model": {"weights": str(folder / "weights"), **{key: getattr(arch, key) for key in TRAINING_OPTIONS}},
             "lora": arch.lora and dict(arch.lora),
+            "dpo": config.dpo,
             "tokenizer": {"path": str(folder / "tokenizer.json")},
-            "data": config.data.model_dump(include=_DATA_KEYS) | sources,
+            "data": config.data.model_dump(include=_DATA_KEYS) | sources | {"chat_format": "none"},
             "train": config.train.model_dump(include={"global_batch", "precision", "freeze"})
             | {"micro_batch": config.micro_batch, "steps": steps, "eval_every": SAVED_STEPS[0]}
             | {"loss_scale": {"initial": 64, "window": 2}},
@@ -172,6 +173,13 @@ def write_sample_job(config: Config, arch: Architecture, folder: Path) -> Config
             "checkpoint": {"every": SAVED_STEPS[0]},
         }
     )
+
+
+def _record(config: Config, words: list[str]) -> dict[str, str]:
+    if not config.dpo:
+        return {"text": " ".join(words)}
+    third = len(words) // 3
+    return {"prompt": words[0], "chosen": " ".join(words[1 : third + 1]), "rejected": " ".join(words[-third - 1 :])}
 
 
 def whole_pieces(source: TensorSource, shapes: dict[str, tuple[int, ...]], kind: str) -> list[TensorSlice]:

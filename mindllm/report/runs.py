@@ -46,6 +46,11 @@ class _Line(Fields):
     initial_eval_losses: dict[str, Figure] = Field(default_factory=dict)
     initial_eval_accuracy: Figure = None
     rollback: int | None = Field(None, ge=1, le=2**53)
+    chosen_reward: Figure = None
+    rejected_reward: Figure = None
+    reward_margin: Figure = None
+    reward_accuracy: Figure = None
+    sft_loss: Figure = None
     mtp_losses: list[Figure] = Field(default_factory=list)
     balance_loss: Figure = None
     dropped_share: Figure = None

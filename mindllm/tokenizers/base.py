@@ -88,6 +88,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens and ids that the tokenizer does not have."""
 
+    def decode_after(self, before: list[int], ids: list[int]) -> str:
+        """Decoded alone, `ids` could lose their leading space or the first bytes of a character."""
+        return self.decode(before + ids)[len(self.decode(before).rstrip("\ufffd")) :]
+
     @abstractmethod
     def token_id(self, spelling: str) -> int | None: ...
 

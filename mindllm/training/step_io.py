@@ -9,7 +9,7 @@ import numpy as np
 
 from mindllm.config.schema import Config
 from mindllm.data.types import Batch
-from mindllm.objectives import Inputs, LanguageModel, Metrics
+from mindllm.objectives import DPO, Inputs, LanguageModel, Metrics
 from mindllm.objectives.language_model import EXPERT_COUNTS
 from mindllm.planning.kernels import execution
 from mindllm.runtime.world import World
@@ -74,7 +74,8 @@ class _Totals(NamedTuple):
 class StepIO:
     def __init__(self, config: Config, arch: Architecture, world: World) -> None:
         self._config, self._arch, self._world = config, arch, world
-        self.spec, self.objective = decoder_spec(arch, config.train.freeze), LanguageModel(arch)
+        self.spec = decoder_spec(arch, config.train.freeze)
+        self.objective = DPO(arch, config.dpo, config.micro_batch) if config.dpo else LanguageModel(arch)
         self.run = execution(config, arch, world.chip)
         self.shards = world.shards(config, arch)
         self.trained = [shard for shard in self.shards if shard.param.trained]

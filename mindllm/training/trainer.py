@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from statistics import median
 
 from mindllm import console, heartbeat
@@ -14,7 +15,8 @@ from mindllm.checkpoint import Checkpoint, OpenModel
 from mindllm.config import Config
 from mindllm.data import Batch, PreparedData, train_batches, with_mask_if_crowded
 from mindllm.errors import Unrecoverable
-from mindllm.inference.cloze import is_cloze
+from mindllm.inference.reference import Reference, ScoreRows
+from mindllm.inference.tasks import task_of
 from mindllm.planning.memory_check import warn_if_tight
 from mindllm.report.runs import INITIAL
 from mindllm.runtime.world import World
@@ -48,13 +50,16 @@ def run_training(
 ) -> TrainState:
     """From the start or from a checkpoint, to the last step. `reopen` gives the model that a rollback goes back to."""
     logger.info(data.summary())
-    world, dataset, held_out = run_dir.world, data.train, HeldOut(data, model.tokenizer)
+    world, dataset, run = run_dir.world, data.train, resumed.state["run"] if resumed else {}
     assert dataset is not None
+    has_accuracy = any(task_of(rows, config, model.tokenizer) for rows in data.eval.values())
+    reference = Reference(config, world, run, partial(reopen, None), keeps=True) if config.dpo else None
     schedule, state = Schedule(config, len(dataset)), TrainState.at(resumed, config)
     check_same_rows(run_dir, dataset.fingerprint)
 
     def batches(state: TrainState) -> Iterator[Batch]:
-        return train_batches(dataset, config, first_row=state.rows, dp_rank=world.dp_rank)
+        assert data.train is not None
+        return train_batches(data.train, config, first_row=state.rows, dp_rank=world.dp_rank)
 
     with ExitStack() as stack:
         engine = None
@@ -65,8 +70,8 @@ def run_training(
                 schedule.last_saves(state.step),
                 resumed.state.get("kept_seconds", 0) if resumed else 0,
             )
-            run_identity = identity(config, data, resumed)
-            run_dir.begin(config, model, run_identity, state, saves, held_out.has_accuracy, kept_seconds)
+            run_identity = identity(config, data, resumed) | ({"reference": reference.fingerprint} if reference else {})
+            run_dir.begin(config, model, run_identity, state, saves, has_accuracy, kept_seconds)
             with watching(config, state.step, world.rank) as notify:
                 if state.step >= schedule.steps and not state.must_roll_back(config.train, schedule.steps):
                     logger.info("Step %d is already done. To go on, raise train.steps or train.epochs.", schedule.steps)
@@ -74,11 +79,14 @@ def run_training(
                     return state
                 if engine is None and world.rank == 0 and state.step == 0:
                     warn_of_unlearnable_targets(config, model, dataset)
-                engine = engine or stack.enter_context(closing(_compiled(config, model, world, data)))
+                if engine is None:
+                    engine = stack.enter_context(closing(_compiled(config, model, world, data)))
+                    data = _with_reference(data, reference, engine) if reference else data
                 with console.phase("Loading weights"):
                     engine.load(model.weights)
                 run_dir.drop_downloads()
                 stragglers = StragglerDetector(world, model.architecture.hidden)
+                held_out = HeldOut(data, model.tokenizer)
                 state = Trainer(engine, batches, schedule, held_out, run_dir, notify, stragglers).fit(state)
             if not state.must_roll_back(config.train, schedule.steps):
                 return state
@@ -98,14 +106,22 @@ def _compiled(config: Config, model: OpenModel, world: World, data: PreparedData
     return engine
 
 
+def _with_reference(data: PreparedData, reference: Reference, engine: TrainEngine) -> PreparedData:
+    @cache
+    def load() -> ScoreRows:
+        with console.phase("Loading the reference's weights"):
+            engine.load(reference.start.weights)
+        return engine.evaluator.row_scores
+
+    assert data.train is not None
+    train = reference.attach(data.train, load)
+    return replace(data, train=train, eval={name: reference.attach(rows, load) for name, rows in data.eval.items()})
+
+
 @dataclass(frozen=True)
 class HeldOut:
     data: PreparedData
     tokenizer: Tokenizer
-
-    @property
-    def has_accuracy(self) -> bool:
-        return any(map(is_cloze, self.data.eval.values()))
 
     def evaluate(self, engine: TrainEngine, step: int, *, announce: bool = False) -> Record:
         """The fields that the step's line in `metrics.jsonl` gains."""

@@ -4,9 +4,9 @@ from pathlib import Path
 
 PROMISED = [line.split(": ") for line in Path(__file__).with_name("promised_results.txt").read_text().splitlines()]
 # The keys of these depend on the job: they are its sources, its mesh axes, the causes of dropped records, and so on.
-MAPPINGS = {"bytes_sent_by_group", "cuts", "eval", "examples", "reasons", "recipes", "sources"}
+MAPPINGS = {"bytes_sent_by_group", "cuts", "eval", "examples", "reasons", "recipes", "sources", "subjects"}
 # These are promised as a whole. A config's keys are in promised.txt, and a finding's figures are named for a reader.
-OPAQUE = {"config", "parallel", "figures"}
+OPAQUE = {"answers", "config", "parallel", "figures"}
 
 
 def fields(value, path=""):

@@ -3,7 +3,7 @@ import math
 import pytest
 import sacrebleu
 
-from mindllm.inference.overlap import Overlap
+from mindllm.inference.tasks.overlap import Overlap
 
 
 def scores(*pairs):

@@ -14,8 +14,8 @@ from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.formats.companions import Prompting
 from mindllm.inference.generation import Generator
-from mindllm.inference.overlap import References
 from mindllm.inference.prompts import Prompter, check_generation_layout, opened
+from mindllm.inference.tasks.overlap import References
 from mindllm.tokenizers import Tokenizer
 
 END = 256

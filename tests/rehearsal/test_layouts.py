@@ -7,7 +7,7 @@ import pytest
 from mindllm.errors import UserError
 from mindllm.planning import check_layout
 from mindllm.rehearsal.proof import compile_and_replay
-from tests.jobs import DEEPSEEK, GLM4_MOE, INTERLEAVED, QWEN3_MOE, toy
+from tests.jobs import DEEPSEEK, DPO, GLM4_MOE, INTERLEAVED, QWEN3_MOE, toy
 from tests.rehearsal import matrix
 
 JOBS = matrix.JOBS.values()
@@ -56,6 +56,11 @@ EXTRAS = {
     "large-vocabulary": f"model.vocab=601 model.z_loss=0.01 parallel.mp=2 {SEQUENCE}",
     "mtp-untied": f"model.mtp_depth=2 {EIGHT_CARDS} train.precision=bf16",
     "mtp-plain-head": "model.family=llama model.mtp_depth=2 parallel.pp=2 train.global_batch=4",
+    "dpo-everything": f"{DPO} model.z_loss=0.01 {EVERYTHING}",
+    "dpo-cp": f"{DPO} parallel.dp=2 parallel.cp=2 train.micro_batch=1 {PACKED} parallel.loss_chunks=2 {ADAPTERS}",
+    "dpo-experts": f"{DPO} {QWEN3_MOE} parallel.dp=2 parallel.ep=2 parallel.shard_optimizer=true "
+    "parallel.shard_accumulators=true data.packing=false",
+    "dpo-interleaved": f"{DPO} {INTERLEAVED} chip=910 train.precision=fp16",
     "frozen-beside-sharded": "train.freeze=[embedding.*,layers.*.mlp.*] parallel.dp=2 parallel.shard_optimizer=true",
 }
 INTERLEAVINGS = {

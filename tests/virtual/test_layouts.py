@@ -4,7 +4,7 @@ import pytest
 
 from mindllm.rehearsal import proof
 from mindllm.rehearsal.launches import Launches, launch_and_compare
-from tests.jobs import GLM4_MOE, INTERLEAVED, toy
+from tests.jobs import DPO, GLM4_MOE, INTERLEAVED, toy
 
 SEQUENCE = "parallel.mp=2 parallel.sequence=true"
 EXPERTS = "model.family=gpt_moe parallel.dp=2 parallel.ep=2"
@@ -42,6 +42,8 @@ CASES = {
     "train.precision=bf16 data.mask=segments train.global_batch=2",
     "qwen3-gathered-keys": f"{QWEN3} parallel.cp=4 parallel.shard_optimizer=true parallel.recompute=full "
     "train.precision=bf16 data.mask=segments parallel.loss_chunks=2",
+    "dpo-dp-mp": f"{DPO} parallel.dp=2 parallel.mp=2 parallel.shard_optimizer=true",
+    "dpo-pp": f"{DPO} parallel.pp=2 train.precision=bf16 data.mask=segments lora.rank=2",
     "glm4_moe-lora": f"{GLM4_MOE} lora.targets=all parallel.dp=2 train.precision=fp16",
     "qwen2-sequence": f"model.family=qwen2 model.kv_heads=2 {SEQUENCE} train.precision=bf16 chip=910C "
     "data.packing=false data.mask=segments",

@@ -1,7 +1,9 @@
 """The one type of conversation, and how OpenAI's, ShareGPT's, LLaMA-Factory's, ms-swift's and TRL's read into it."""
 
 import json
+import os
 import re
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -59,6 +61,13 @@ class Conversation(NamedTuple):
         """The turns that are trained."""
         return [i for i, turn in enumerate(self.turns) if turn.role == "assistant" and turn.trained]
 
+    @property
+    def is_pair(self) -> bool:
+        return bool(self.rejected and self.replies)
+
+    def with_rejected_reply(self) -> "Conversation":
+        return self._replace(turns=[*self.turns[: _last_reply_at(self.turns)], *self.rejected], rejected=())
+
     def texts(self) -> Iterator[str]:
         for turn in self.turns:
             yield turn.text
@@ -78,9 +87,17 @@ def read_conversation(fields: RecordFields, has_messages: bool) -> Conversation:
     rejected: list[Turn] = []
     if fields.filled("chosen") and "rejected" in fields.values:
         chosen, rejected = _turns(fields, "chosen", "assistant"), _turns(fields, "rejected", "assistant")
-        if not any(turn.role == "user" for turn in chosen):  # or else each holds the prompt too
-            prompt = _turns(fields, fields.required(*MESSAGES), "user") if has_messages else _prompt(fields)
-            chosen, rejected = prompt + chosen, prompt + rejected
+        if any(turn.role == "user" for turn in chosen):  # Each holds the prompt too.
+            prompt = []
+        elif has_messages:
+            prompt = _turns(fields, fields.required(*MESSAGES), "user")
+        elif fields.values.keys() & PROMPTS or not len(chosen) == len(rejected) == 1:
+            prompt = _prompt(fields)
+        else:
+            prompt, chosen, rejected = _at_first_difference(chosen[0].text, rejected[0].text)
+        chosen, rejected = prompt + chosen, prompt + rejected
+        if _last_reply_at(rejected) and chosen[: _last_reply_at(chosen)] != rejected[: _last_reply_at(rejected)]:
+            fields.note("the two sides of a pair have different prompts, and the chosen one's serves for both", "")
         turns, rejected = _last_reply(chosen), rejected[_last_reply_at(rejected) :]
     else:
         turns = _turns(fields, fields.required(*MESSAGES), "user") if has_messages else _exchange(fields)
@@ -103,6 +120,14 @@ def split_reasoning(text: str) -> tuple[str, str]:
     """What stands before a `</think>`, and what after."""
     found = _THINKING.match(text)
     return (found[1].strip("\n"), text[found.end() :].lstrip("\n")) if found else ("", text)
+
+
+def _at_first_difference(chosen: str, rejected: str) -> tuple[list[Turn], ...]:
+    """TRL's implicit prompt: what two texts share at their start, but for a word in which they part."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    if not (at := len(shared.rstrip(string.ascii_letters).rstrip())):
+        raise BadRecord("it has no `prompt`, and `chosen` and `rejected` do not start with one that they share")
+    return [Turn("user", shared[:at])], [Turn("assistant", chosen[at:])], [Turn("assistant", rejected[at:])]
 
 
 def _exchange(fields: RecordFields) -> list[Turn]:

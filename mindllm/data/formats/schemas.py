@@ -1,5 +1,6 @@
-"""What a record means: a document, a conversation or ChID passages."""
+"""What a record means: a document, a conversation, ChID passages or a multiple-choice question."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,9 +8,11 @@ from mindllm import extensions
 from mindllm.config.data import FORMATS, Format
 from mindllm.data.formats.conversations import MESSAGES, PROMPTS, REPLIES, Conversation, read_conversation
 from mindllm.data.formats.fields import BadRecord, Note, RecordFields, as_text, ignore, is_filled
-from mindllm.errors import listed
+from mindllm.errors import brief, listed
 
 KNOWN_FIELDS = frozenset({"text", "chosen", *MESSAGES, *PROMPTS, *REPLIES})
+LETTERS = "ABCDEFGHIJ"  # of a question's options
+_QUESTION = "question"  # a format that is only ever detected
 
 
 class Cloze(NamedTuple):
@@ -17,7 +20,15 @@ class Cloze(NamedTuple):
     candidates: list[str]
 
 
-Example = str | Conversation | Cloze
+class Question(NamedTuple):
+    text: str
+    choices: list[str]
+    answer: int  # -1 if it is not published
+    subject: str = ""
+    id: str = ""
+
+
+Example = str | Conversation | Cloze | Question
 
 
 def interpret(record: Any, format_: Format, note: Note = ignore) -> Example:
@@ -37,6 +48,8 @@ def interpret(record: Any, format_: Format, note: Note = ignore) -> Example:
 
 
 def texts(example: Example) -> Iterable[str]:
+    if isinstance(example, Question):
+        return [example.text, *example.choices]
     if isinstance(example, Cloze):
         return example.passages + example.candidates
     return [example] if isinstance(example, str) else example.texts()
@@ -47,6 +60,8 @@ def _read(fields: RecordFields, format_: Format) -> Example:
         return _document(fields.take(fields.required("text", "content")))
     if format_ in ("chid", "chid_zero_shot"):
         return _cloze(fields)
+    if format_ == _QUESTION:
+        return _question(fields)
     return read_conversation(fields, has_messages=format_ != "alpaca")
 
 
@@ -69,11 +84,9 @@ def _detect(fields: RecordFields) -> Format:
             return "messages"
         if names >= {"content", "candidates"}:
             return "chid"
-        if names >= {"question", "answer"} and (names >= {"a", "b"} or names & {"choices", "options"}):
-            raise BadRecord(
-                "this is a multiple-choice question, and mindllm has no format for those yet",
-                "To train on it, write the options into `question`, and remove their own fields",
-            )
+        has_other_reply = "answer" not in names and every & {*REPLIES, "chosen", "text"} - {"answer"}
+        if "question" in names and (names >= {"a", "b"} or names & {"choices", "options"}) and not has_other_reply:
+            return _QUESTION
         if names >= {"chosen", "rejected"} or (names.intersection(PROMPTS) and every & REPLIES):
             return "alpaca"
         if "text" in names:
@@ -98,3 +111,22 @@ def _cloze(fields: RecordFields) -> Cloze:
     if not all(map(str.strip, candidates)):
         raise BadRecord("one of the `candidates` is empty")
     return Cloze(passages, candidates)
+
+
+def _question(fields: RecordFields) -> Question:
+    """Options in columns have a letter for an answer. In a list they may also be numbered, from 0."""
+    if name := fields.filled("choices", "options"):
+        choices = [as_text(choice, name) for choice in fields.items(name)]
+    else:
+        choices = list(map(fields.text, itertools.takewhile(fields.values.__contains__, LETTERS.lower())))
+        while len(choices) > 4 and not choices[-1].strip():  # A table may have more columns than this one needs.
+            choices.pop()
+    if not 2 <= len(choices) <= len(LETTERS):
+        raise BadRecord(f"it has {len(choices)} options, and 2 to {len(LETTERS)} are supported")
+    answers = {letter: index for index, letter in enumerate(LETTERS[: len(choices)])}
+    numbers = {f"{index}{point}": index for index in answers.values() for point in ("", ".0")} if name else {}
+    if (answer := (answers | numbers | {"": -1, "-1": -1}).get(given := fields.text("answer").strip().upper())) is None:
+        raise BadRecord(f"`answer` is {brief(repr(given), 40)}, and the options are {', '.join(answers)}")
+    for published in ("explanation", "", "unnamed: 0"):  # C-Eval's, and CMMLU's index as two readers name it
+        fields.take(published)
+    return Question(fields.text("question"), choices, answer, fields.text("subject").strip(), fields.text("id").strip())

@@ -20,6 +20,7 @@ from mindllm.errors import UserError, brief
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20  # at most, above the header
 _BATCH_ROWS = 64
+_MMLU_COLUMNS = ("question", "A", "B", "C", "D", "answer")
 _EMPTY_ROW = re.compile(r"(sep=.)?[\s,;]*")  # or the hint that Excel reads
 
 Row = tuple[int, Sequence[Any]]  # its number, and its cells
@@ -29,8 +30,19 @@ def is_header(cells: Iterable[Any]) -> bool:
     return any(isinstance(cell, str) and cell.strip().strip('"').lower() in KNOWN_FIELDS for cell in cells)
 
 
+def _is_bare_question(cells: Sequence[Any]) -> bool:
+    """MMLU's files have no header."""
+    if len(cells) != len(_MMLU_COLUMNS):
+        return False
+    names = {str(cell).strip().lower() for cell in cells}  # A header may end in the last option.
+    return str(cells[-1]).strip().upper() in ("A", "B", "C", "D") and not names >= {"question", "a", "b"}
+
+
 def delimited(text: TextFile, prefers_tabs: bool, note: Note) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    for mark in _DELIMITERS:
+        if _is_bare_question(next(csv.reader(text.head().lstrip().split("\n"), delimiter=mark), ())):
+            return _records(text.path, "line", _rows(text, {"delimiter": mark}), note)
     top = [line for line in text.head().split("\n")[: 2 * _TITLE_ROWS] if not _EMPTY_ROW.fullmatch(line)]
     header = next((line for line in top if is_header(re.split(f"[{_DELIMITERS}]", line))), top[0] if top else "")
     delimiter = max(_DELIMITERS, key=lambda mark: (header.count(mark), prefers_tabs and mark == "\t"))
@@ -81,6 +93,8 @@ def _records(path: Path, unit: str, rows: Iterator[Row], note: Note) -> Iterator
     ]
     if not top:
         return
+    if _is_bare_question(top[0][1]):
+        top.insert(0, (0, _MMLU_COLUMNS))
     width = max(sum(map(is_filled, cells)) for _, cells in top)
     # A title fills one cell. Any fuller row is the header, be its names ours or not.
     at = next((i for i, (_, cells) in enumerate(top) if is_header(cells)), 0)

@@ -15,14 +15,15 @@ import numpy as np
 from mindllm import console, extensions, host, storage
 from mindllm.config.data import FORMATS, Source, split_shares
 from mindllm.config.schema import Config
-from mindllm.data.checks import check_prepared, check_split, warn_of_files
+from mindllm.data.checks import check_content, check_prepared, check_split, warn_of_files
 from mindllm.data.dataset import Dataset, join
 from mindllm.data.formats import chid, megatron, mindrecord
 from mindllm.data.preparation import cache, stored
 from mindllm.data.preparation.cache import Tallied, Written
 from mindllm.data.preparation.encoding import TOO_LONG, Encoder
-from mindllm.data.preparation.reading import Part
+from mindllm.data.preparation.reading import Content, Part, content_of
 from mindllm.data.preparation.workers import ShardWriter
+from mindllm.data.questions import Questions
 from mindllm.data.sources import MANIFEST, Located, MissingSource, locate, stamp
 from mindllm.data.types import IGNORE, PackedSequence, Report
 from mindllm.errors import UserError, brief
@@ -87,7 +88,7 @@ def prepare(
         train = preparer.rows(data.train, part)
     if train:
         _warn_of_many_cuts(train, data.seq_length)
-    held_out = {source.path: preparer.rows([source], "all") for source in data.eval}
+    held_out = {source.path: preparer.held_out(source) for source in data.eval}
     if data.held_out or (data.split and split_shares(data.split)[1]):
         held_out |= {f"{source.path} (held out)": preparer.rows([source], "held_out") for source in data.train}
     reports = [rows.report for rows in (train, *held_out.values()) if rows]
@@ -109,13 +110,29 @@ class _Preparer:
         self, config: Config, tokenizer: Tokenizer, vocab: int, rows_version: int, scratch: Path | None
     ) -> None:
         self.data, self.tokenizer, self.vocab, self.rows_version = config.data, tokenizer, vocab, rows_version
-        self.allows_changes = config.checkpoint.allow_changes
+        self.config, self.allows_changes = config, config.checkpoint.allow_changes
         self.located: dict[Source, Located] = {}
         self.root, self.scratch = storage.local_path(config.output_dir) / "data", scratch
         self.new: list[Path] = []
 
-    def rows(self, sources: Sequence[Source], part: Part) -> Dataset:
-        """The rows of some sources together. The raw ones are packed with one another."""
+    def held_out(self, source: Source) -> Dataset:
+        try:
+            located = self.located[source] = locate(source, self.data)
+        except MissingSource:
+            return self.rows([source], "all")
+        if (content := content_of(located, self.config, is_trained=False)) != "questions":
+            return self.rows([source], "all", None if located.kind == "prepared" else content)
+        rows = Questions(located, self.data, self.tokenizer)
+        for index in range(len(rows)):
+            self._check_ids(rows[index], rows.files)
+        return rows
+
+    def rows(self, sources: Sequence[Source], part: Part, content: Content | None = None) -> Dataset:
+        """The rows of some sources together. The raw ones are packed with one another.
+
+        By default, they are read for what the job trains on.
+        """
+        content = content or ("pairs" if self.config.dpo else "text")
         host.allow_open_files()  # Each stays open, and a corpus can have thousands.
         raw: list[Source] = []
         parts: list[Dataset] = []
@@ -127,16 +144,20 @@ class _Preparer:
             if located:
                 self.located[source] = located
                 check_split(located, self.data, is_split=part != "all")
+                check_content(located, content)
             if located is None or located.kind == "raw":
                 raw.append(source)
             elif located.kind == "prepared":
                 parts.append(self._open(located.files[0]))
+                if len(parts[-1]) and parts[-1][0].has_pairs != (content == "pairs"):
+                    lack = "without" if content == "pairs" else "with"
+                    raise UserError(f"{source.path} was prepared {lack} `dpo`. Name the files that it was made from.")
             else:
                 parts.append(join([self._in_place(file, located, part) for file in located.files]))
                 _require_targets(parts[-1].report, _name(source.path, part))
-        return join([self._raw(raw, part), *parts] if raw else parts)
+        return join([self._raw(raw, part, content), *parts] if raw else parts)
 
-    def _raw(self, sources: Sequence[Source], part: Part) -> Dataset:
+    def _raw(self, sources: Sequence[Source], part: Part, content: Content) -> Dataset:
         """The folder is named after the settings and the files' contents, so other rows never take its place."""
         data, tokenizer, is_old = self.data, self.tokenizer, self.rows_version == 1
         settings = {
@@ -146,6 +167,8 @@ class _Preparer:
         }
         if any(source.limit for source in sources):  # Other folders keep their names.
             settings["limits"] = [source.limit for source in sources]
+        if content == "pairs":
+            settings["pairs"] = True
         old_folder = self._folder(sources[0].path, part, settings, 1)[0]  # named after the settings alone
         settings |= {"parse_special_tokens": data.parse_special_tokens, "tokenizer_settings": tokenizer.settings_digest}
         stem, settings = self._folder(sources[0].path, part, settings, self.rows_version)
@@ -165,7 +188,7 @@ class _Preparer:
         state = stamp(inputs)
 
         def make(partial: Path) -> dict[str, Any]:
-            encoder = Encoder(tokenizer, data, self.vocab, None if is_old else tokenizer.opening_id)
+            encoder = Encoder(tokenizer, data, self.vocab, None if is_old else tokenizer.opening_id, content)
             with console.progress(f"Preparing {name}, bytes", sum(file.stat().st_size for file in files)) as advance:
                 counter = ShardWriter(encoder, part, partial).write_all(located, advance, as_one=is_old)
             if stamp(inputs) != state:

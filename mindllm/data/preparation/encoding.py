@@ -16,8 +16,8 @@ from mindllm.data.formats.conversations import Conversation
 from mindllm.data.formats.decoding import Record
 from mindllm.data.formats.fields import BadRecord, Note
 from mindllm.data.formats.schemas import Cloze, Example, texts
-from mindllm.data.preparation.packing import Samples, pieces
-from mindllm.data.preparation.reading import Chunk, Part, Stretch, examples, reject
+from mindllm.data.preparation.packing import Samples, joined_pair, pieces
+from mindllm.data.preparation.reading import Chunk, Content, Part, Stretch, examples, reject
 from mindllm.data.types import IGNORE, Origin, Report, Sample
 from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
@@ -31,11 +31,14 @@ _Batch = list[tuple[Stretch, Record, Any]]
 class Encoder:
     """`start_id`, if there is one, opens every document."""
 
-    def __init__(self, tokenizer: Tokenizer, data: DataConfig, vocab: int, start_id: int | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, data: DataConfig, vocab: int, start_id: int | None = None, content: Content = "text"
+    ) -> None:
         self.tokenizer, self.data, self.vocab, self.start_id = tokenizer, data, vocab, start_id
+        self.content = content
 
     def samples(self, chunk: Chunk, part: Part, report: Report) -> Iterator[Samples]:
-        for stretch, batch in _batches(examples(chunk, part, self.data, report)):
+        for stretch, batch in _batches(examples(chunk, part, self.data, report, self.content)):
             if isinstance(batch[0][2], str):
                 found = self._documents(batch, chunk, report)
             else:
@@ -54,6 +57,8 @@ class Encoder:
         try:
             if isinstance(example, Conversation):
                 self.count_spelled(example, note)
+                if self.content == "pairs":
+                    return self._pair(example, origin, report, place, note)
                 samples = self._conversation(example, origin, report, place, note)
             else:
                 lay_out = chid.zero_shot_samples if chunk.format == "chid_zero_shot" else chid.fine_tuning_samples
@@ -62,7 +67,7 @@ class Encoder:
         except BadRecord as error:
             reject(error, place, self.data, report)
             return []
-        return [fitted for sample in samples for fitted in self._fit(sample, report, place)]
+        return [fitted for sample in samples for fitted in self._fit(sample, report, place, self.data.seq_length)]
 
     def count_spelled(self, example: Example, note: Note) -> None:
         if not self.data.parse_special_tokens:
@@ -113,8 +118,25 @@ class Encoder:
         encoded = self._chat.encode(conversation._replace(turns=turns[: replies[-1] + 1]), note)
         return [Sample(np.array(tokens, np.int32), np.array(labels, np.int32), origin) for tokens, labels in encoded]
 
-    def _fit(self, sample: Sample, report: Report, place: str) -> list[Sample]:
-        length = self.data.seq_length
+    def _pair(self, pair: Conversation, origin: Origin, report: Report, place: str, note: Note) -> list[Sample]:
+        """Both sides share a row. Each may fill half of it, and what the other leaves."""
+        sides = []
+        for conversation in (pair._replace(rejected=()), pair.with_rejected_reply()):
+            if not (samples := self._conversation(conversation, origin, report, place, note)):
+                return []
+            if len(samples) > 1:
+                raise BadRecord("the chat template rewrites part of this reply as it goes on, so DPO cannot score it")
+            sides += samples
+        length, own = self.data.seq_length, Report()
+        chosen = self._fit(sides[0], own, place, max(length // 2, length - len(sides[1].tokens)))
+        if not (rejected := chosen and self._fit(sides[1], own, place, length - len(chosen[0].tokens))):
+            report.drop("the prompt, which both sides repeat, alone fills data.seq_length", place)
+            return []
+        if own.cuts:
+            report.cut(TOO_LONG, place)
+        return [joined_pair(chosen[0], rejected[0])]
+
+    def _fit(self, sample: Sample, report: Report, place: str, length: int) -> list[Sample]:
         if len(sample.tokens) <= length and sample.labels[1:].max(initial=IGNORE) != IGNORE:
             return [sample]
         if (sample.labels[1 : length + 1] == IGNORE).all():

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mindllm.config.data import DataConfig
-from mindllm.data.types import IGNORE, Origin, PackedSequence, Sample
+from mindllm.data.types import IGNORE, Origin, PackedSequence, Sample, most_pairs
 from mindllm.spec.execution import MAX_SAMPLES
 
 WINDOW_ROWS = 1024  # Samples are packed this many rows' worth at a time, which bounds the memory.
+_MOST_SAMPLES = MAX_SAMPLES - 1  # in a row, whose padding counts as one more
 
 
 class Samples(NamedTuple):
@@ -57,11 +58,25 @@ def pieces(
     return Samples(tokens, labels, lengths, np.where(earlier, IGNORE, tokens[lengths.cumsum() - lengths]), origins)
 
 
-def pack(batches: Iterable[Samples], data: DataConfig) -> Iterator[PackedSequence]:
+def joined_pair(chosen: Sample, rejected: Sample) -> Sample:
+    """One sample, so that packing cannot part them. Until `pack` does, its `question` is the chosen one's length."""
+    tokens, labels = np.append(chosen.tokens, rejected.tokens), np.append(chosen.labels, rejected.labels[1:])
+    return Sample(tokens, labels, chosen.origin._replace(question=len(chosen.tokens)))
+
+
+def _split_pairs(row: PackedSequence) -> PackedSequence:
+    origins = [Origin(*origin) for origin in row.origins]
+    lengths = np.ravel([(it.question, length - it.question) for it, length in zip(origins, row.lengths, strict=True)])
+    sides = [Origin(origin.file, origin.record, candidate=side) for origin in origins for side in range(2)]
+    return row._replace(lengths=lengths, origins=sides)
+
+
+def pack(batches: Iterable[Samples], data: DataConfig, *, are_pairs: bool = False) -> Iterator[PackedSequence]:
     """Rows of whole samples, none of which may be longer than a row. Their origins are an array, as they are stored."""
+    most = most_pairs(data.seq_length) if are_pairs else _MOST_SAMPLES
     for window in _windows(batches, WINDOW_ROWS * data.seq_length):
         sizes = window.lengths.tolist()
-        rows = best_fit(sizes, data.seq_length) if data.packing else [[index] for index in range(len(sizes))]
+        rows = best_fit(sizes, data.seq_length, most) if data.packing else [[index] for index in range(len(sizes))]
         tokens, labels, lengths, openers, origins = window.take(np.array(list(itertools.chain(*rows))))
         firsts, starts = [0, *itertools.accumulate(map(len, rows))], np.append(0, lengths.cumsum())
         if not data.eod_mask_loss:
@@ -70,10 +85,11 @@ def pack(batches: Iterable[Samples], data: DataConfig) -> Iterator[PackedSequenc
             labels[starts[followers] - 1] = openers[followers]
         for first, last in itertools.pairwise(firsts):
             row = slice(starts[first], starts[last])
-            yield PackedSequence(tokens[row], labels[row], lengths[first:last], origins[first:last])  # type: ignore[arg-type]
+            packed = PackedSequence(tokens[row], labels[row], lengths[first:last], origins[first:last])  # type: ignore[arg-type]
+            yield _split_pairs(packed) if are_pairs else packed
 
 
-def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+def best_fit(sizes: Sequence[int], capacity: int, most: int = _MOST_SAMPLES) -> list[list[int]]:
     """Indices grouped by best-fit decreasing. Groups and their members are then put back in the order of `sizes`."""
     groups: list[list[int]] = []
     spaces: list[tuple[int, int]] = []  # (room, group), sorted
@@ -85,7 +101,7 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
             room, group = capacity, len(groups)
             groups.append([])
         groups[group].append(i)
-        if room > sizes[i] and len(groups[group]) < MAX_SAMPLES - 1:  # The padding counts as one more.
+        if room > sizes[i] and len(groups[group]) < most:
             bisect.insort(spaces, (room - sizes[i], group))
     return sorted(map(sorted, groups))
 

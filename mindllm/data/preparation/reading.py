@@ -3,20 +3,24 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mindllm.config.data import DataConfig, Format
+from mindllm.config.schema import Config
+from mindllm.data.formats.conversations import Conversation
 from mindllm.data.formats.decoding import Record
 from mindllm.data.formats.fields import BadRecord
 from mindllm.data.formats.records import Span, read_records, spans
-from mindllm.data.formats.schemas import Example, interpret
+from mindllm.data.formats.schemas import Example, Question, interpret
 from mindllm.data.sources import Located
 from mindllm.data.types import Report
 from mindllm.errors import UserError
 
 Part = Literal["all", "train", "held_out"]
+Content = Literal["text", "pairs", "questions"]  # what a source is read for: next tokens, DPO, or accuracy
 
 CHUNK_BYTES = 4 << 20
 _GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples spread evenly between 0 and 1
@@ -90,7 +94,9 @@ def read_ahead(chunk: Chunk, data: DataConfig, report: Report) -> Iterator[Chunk
     yield chunk._replace(stretches=[stretch._replace(records=records)], size=size + sum(sizes), seen=seen)
 
 
-def examples(chunk: Chunk, part: Part, data: DataConfig, report: Report) -> Iterator[tuple[Stretch, Record, Example]]:
+def examples(
+    chunk: Chunk, part: Part, data: DataConfig, report: Report, content: Content = "text"
+) -> Iterator[tuple[Stretch, Record, Example]]:
     """Those of one part. The held-out ones are spread evenly."""
     note, seen = partial(report.note, chunk.source), chunk.seen
     for stretch in chunk.stretches:
@@ -102,11 +108,41 @@ def examples(chunk: Chunk, part: Part, data: DataConfig, report: Report) -> Iter
             seen += 1
             if part == "all" or _is_held_out(seen, data.held_out, chunk.phase) == (part == "held_out"):
                 try:
-                    yield stretch, record, interpret(record.value, chunk.format, note)
+                    yield stretch, record, _as(content, interpret(record.value, chunk.format, note))
                 except BadRecord as error:
                     reject(error, record.place(stretch.path), data, report)
         if seen == before and not (stretch.span or chunk.seen):
             note("these files hold no records", stretch.path.name)
+
+
+def content_of(source: Located, config: Config, *, is_trained: bool) -> Content:
+    """A held-out source goes by its first sound record."""
+    if is_trained or source.kind != "raw":
+        return "pairs" if is_trained and config.dpo else "text"
+    with closing(read_records(source.files[0], source.format, config.data.encoding)) as records:
+        for record in records:
+            with suppress(BadRecord):
+                return _content(interpret(record.value, source.format), takes_pairs=bool(config.dpo))
+    return "text"
+
+
+def _content(example: Example, takes_pairs: bool) -> Content:
+    if isinstance(example, Question):
+        return "questions"
+    return "pairs" if takes_pairs and isinstance(example, Conversation) and example.is_pair else "text"
+
+
+def _as(content: Content, example: Example) -> Example:
+    if _content(example, takes_pairs=content == "pairs") == content:
+        return example
+    if content == "pairs":
+        raise BadRecord("DPO needs a chosen and a rejected reply, and this record is no such pair")
+    if content == "questions":
+        raise BadRecord("this is no multiple-choice question, as the first record of its source is")
+    raise BadRecord(
+        "this is a multiple-choice question, which is scored in a source of its own in data.eval",
+        "To train on it, write the options into `question`, and remove their own fields",
+    )
 
 
 def reject(error: BadRecord, place: str, data: DataConfig, report: Report) -> None:

@@ -13,11 +13,13 @@ import numpy as np
 from xxhash import xxh3_64
 
 from mindllm import console, storage
+from mindllm.config.data import DataConfig
 from mindllm.data.dataset import StoredDataset
 from mindllm.data.formats import mindrecord
 from mindllm.data.preparation.cache import Tallied, Written, remedy
+from mindllm.data.preparation.packing import Samples, pack
 from mindllm.data.sources import MANIFEST, stamp
-from mindllm.data.types import IGNORE, Origin, PackedSequence, Report
+from mindllm.data.types import IGNORE, Origin, PackedSequence, Report, Sample
 from mindllm.errors import UserError
 
 _COLUMNS = {"tokens": "int32", "layout": "int64"}
@@ -90,6 +92,18 @@ class RowCounter:
         if self._largest >= len(self._is_target):
             self._is_target = np.pad(self._is_target, (0, self._largest + 1 - len(self._is_target)))
         self._is_target[targets] = True
+
+
+class InMemory(StoredDataset):
+    """Samples to be scored, which share rows only if the job's graphs keep them apart."""
+
+    def __init__(
+        self, samples: Sequence[Sample], data: DataConfig, report: Report, files: Sequence[str], pad_id: int
+    ) -> None:
+        data = data.model_copy(update={"packing": data.packing and data.isolates_samples and data.restarts_positions})
+        packed = map(RowCounter(report, data.seq_length).add, pack([Samples.of(samples)], data))
+        rows = [row._replace(origins=list(map(Origin._make, np.asarray(row.origins).tolist()))) for row in packed]
+        super().__init__(rows.__getitem__, np.array([row.counts() for row in rows]), report, "", files, pad_id)
 
 
 def verify_once(folder: Path, manifest: Written, note: Callable[[str], Path]) -> None:

@@ -65,7 +65,7 @@ class ShardWriter:
         (number, chunks), data = numbered, self.encoder.data
         counter, size = stored.RowCounter(Report(), data.seq_length), sum(chunk.size for chunk in chunks)
         samples = (batch for chunk in chunks for batch in self.encoder.samples(chunk, self.part, counter.report))
-        counter.write(self.folder, number, pack(samples, data), size)
+        counter.write(self.folder, number, pack(samples, data, are_pairs=self.encoder.content == "pairs"), size)
         return counter.closed(), size
 
 

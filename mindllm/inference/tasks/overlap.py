@@ -10,7 +10,7 @@ import numpy as np
 
 from mindllm import console
 from mindllm.data import Dataset
-from mindllm.data.types import IGNORE
+from mindllm.data.types import IGNORE, SIDES
 from mindllm.errors import UserError
 from mindllm.inference.generation import Generator
 from mindllm.inference.prompts import Prompter
@@ -72,7 +72,7 @@ def pairs(rows: Dataset) -> Iterator[Pair]:
             np.split(row.tokens, ends), np.split(row.labels, ends), row.origins, strict=True
         ):
             edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
-            if len(edges):
+            if len(edges) and not (row.has_pairs and SIDES[origin.candidate] == "rejected"):
                 start, end = edges[-2:]
                 yield Pair(
                     tokens[: start + 1].tolist(), labels[start:end].tolist(), rows.files[origin.file], origin.record
