@@ -1,7 +1,8 @@
 """Train and fine-tune decoder language models with MindSpore.
 
 `__all__` is the whole public API, and each name is imported on first use. Every module is private, except that
-importing `mindllm.compat.bridge` registers our models with MindFormers.
+importing `mindllm.compat.bridge` registers our models with MindFormers, and `mindllm.harness` with
+lm-evaluation-harness.
 """
 
 import importlib
@@ -31,6 +32,7 @@ _HOMES = {
     "quickstart": "api.starting",
     "rehearse": "api.rehearsal",
     "run_virtual": "api.rehearsal",
+    "serve": "api.serving",
     "show": "api.training",
     "train": "api.training",
     "write_report": "api.reporting",

@@ -1,8 +1,17 @@
 """mindllm in fp32 on CPU, with the tasks of transformers_cpu.py."""
 
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.request import urlopen
+
 import numpy as np
+from tenacity import Retrying, stop_after_attempt, wait_fixed
 from turns import peak_gib, serve
 
+import mindllm
 from mindllm import checkpoint, runtime
 from mindllm.config import Config
 from mindllm.data.types import Batch
@@ -48,6 +57,28 @@ def decode(weights, prompts, new_tokens):
         yield generator.replies(batch, stop_ids=())
 
 
+def answer(weights, rounds):
+    """Each client sends its next request once it has the last one's reply. The server is a thread of this process."""
+    rounds = json.loads(Path(rounds).read_bytes())
+    clients, context = len(rounds[0][0]), max(len(ids) + limit for it in rounds for each in it for ids, limit in each)
+    config = Config(device="cpu", model={"weights": weights}, generation={"batch": clients, "max_length": context})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    threading.Thread(target=mindllm.serve, args=[config], kwargs={"port": port}, daemon=True).start()
+
+    def ask(prompt, limit):
+        body = json.dumps({"prompt": prompt, "max_tokens": limit}).encode()
+        reply = json.load(urlopen(f"http://127.0.0.1:{port}/v1/completions", body))
+        return reply["choices"][0]["text"], reply["usage"]["completion_tokens"]
+
+    Retrying(wait=wait_fixed(1), stop=stop_after_attempt(60))(ask, [100], 1)
+    yield
+    with ThreadPoolExecutor(clients) as pool:
+        for batches in rounds:
+            by_client = pool.map(lambda *own: [ask(*request) for request in own], *batches)
+            yield [reply for batch in zip(*by_client, strict=True) for reply in batch]
+
+
 def profile(folder, of, **request):
     """One turn of a task, under MindSpore's profiler, after one that warms up."""
     turns = {"train": train, "decode": decode}[of](**request)
@@ -63,4 +94,4 @@ def profile(folder, of, **request):
 
 
 if __name__ == "__main__":
-    serve(train, decode, profile)
+    serve(train, decode, answer, profile)

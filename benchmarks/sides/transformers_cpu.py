@@ -1,8 +1,11 @@
 """transformers on PyTorch, in fp32 on CPU."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from turns import peak_gib, serve
 
 
@@ -52,5 +55,22 @@ def decode(weights, prompts, new_tokens):
         yield texts[:, ids.shape[1] :].tolist()
 
 
+def answer(weights, rounds):
+    """A turn gives the text and the length of each reply of a round. The clients' requests make a batch at a time."""
+    model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32).eval()
+    tokenizer = AutoTokenizer.from_pretrained(weights, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    yield
+    for batches in json.loads(Path(rounds).read_bytes()):
+        replies = []
+        for prompts, limits in (zip(*batch, strict=True) for batch in batches):
+            inputs = tokenizer.pad({"input_ids": list(prompts)}, return_tensors="pt")
+            made = model.generate(**inputs, do_sample=False, max_new_tokens=max(limits))[:, inputs.input_ids.shape[1] :]
+            for ids, limit in zip(made.tolist(), limits, strict=True):
+                count = min(limit, [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1)
+                replies.append((tokenizer.decode(ids[:count], skip_special_tokens=True), count))
+        yield replies
+
+
 if __name__ == "__main__":
-    serve(create, multiply, train, decode)
+    serve(create, multiply, train, decode, answer)

@@ -1,0 +1,1 @@
+"""OpenAI's API over a `Generator`. Only `app` needs the web framework."""
