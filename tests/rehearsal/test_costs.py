@@ -138,8 +138,7 @@ def test_a_recipe_compiles_at_full_size_and_fits_its_cards(tmp_path, recipe):
         report = fresh.submit(compiled, recipe, tmp_path).result()
     (tmp_path / "report.json").write_text(json.dumps(report))
     # The compiler's; its two parents take under 1 GB. The back end's grows with the launches of a step.
-    is_long = any((rank["launches"] or 0) > 100_000 for rank in report["ranks"])
-    assert report["host_bytes"] < (12e9 if is_long else 7e9)
+    assert report["host_bytes"] < 4e9 + 60e3 * max(rank["launches"] for rank in report["ranks"])
     assert all(rank["fits"] for rank in report["ranks"]), report
     config = load_config(RECIPES[recipe])
     arch = resolve_architecture(config.model, lora=config.lora)
