@@ -89,24 +89,25 @@ class _Generating(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scheduler.admit(self._submissions)
-        tasks = sending, _ = asyncio.create_task(self._send(scope, send)), asyncio.ensure_future(receive())
-        try:  # After the body, all that can be received is the client's leaving.
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        sending = asyncio.create_task(self._send(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # After the body, nothing else can be received.
+        try:
+            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()
         finally:
             for submission in self._submissions:
                 self._scheduler.withdraw(submission)
-            for task in tasks:
-                task.cancel()
+            sending.cancel()
+            leaving.cancel()
 
-    async def _send(self, scope: Scope, send: Send) -> None:
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._completion.request.stream:
             stream = StreamingResponse(self._as_events(), media_type="text/event-stream")
             return await stream.stream_response(send)
         async for _ in self._chunks():
             pass
-        await _json(self._completion.whole())(scope, asyncio.Future, send)
+        await _json(self._completion.whole())(scope, receive, send)
 
     def _put(self, index: int, event: TokenEvent | ApiError) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))

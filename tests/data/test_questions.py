@@ -50,6 +50,7 @@ def parquet(root, split, rows, folder="basic_sums", **more):
 LAYOUTS = {
     "mmlu": (mmlu, "test"),
     "mmlu-from-excel": (lambda *given: mmlu(*given, encoding="utf-8-sig", delimiter=";"), "test"),
+    "mmlu-with-empty-cells": (lambda root, split, rows: mmlu(root, split, [[*row, ""] for row in rows]), "test"),
     "ceval": (ceval, "test"),
     "cmmlu": (cmmlu, "test/basic_sums.csv"),
     "parquet": (parquet, "*/test-*"),
@@ -112,6 +113,7 @@ def test_shots_give_way_to_the_row_and_no_question_is_its_own_shot(asked, tmp_pa
         ("test", [TEST[1], [*TEST[1][:5], "E"]], {}, "line 2: `answer` is 'E', and the options are A, B, C, D"),
         ("test", [TEST[1], [*TEST[1][:5], "1"]], {}, "line 2: `answer` is '1'"),
         ("test", [TEST[1], [*TEST[1][:5], ""]], {}, "line 2 has no answer"),
+        ("test", [TEST[1], ["", *TEST[1][1:]]], {}, "line 2: `question` is empty"),
         ("test", TEST, {"seq_length": 20}, "the question alone fills"),
     ],
 )

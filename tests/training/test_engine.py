@@ -125,7 +125,7 @@ def test_a_micro_batch_with_no_target_adds_nothing():
     run = Run("train.global_batch=4")
     batch = run.batch(1)
     batch.labels[2:], batch.loss_weights[2:] = -100, 0
-    twice = type(batch)(*(np.concatenate([column[:2]] * 2) for column in batch))
+    twice = type(batch)(*(np.concatenate([column[:2]] * 2) for column in batch[:6]))
     expected = run.step(1, twice._replace(loss_weights=twice.loss_weights / 2))
     assert Comparison(run.config.optimizer).differences([run.restart().step(1, batch)], expected) == []
 

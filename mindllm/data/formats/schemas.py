@@ -85,7 +85,7 @@ def _detect(fields: RecordFields) -> Format:
         if names >= {"content", "candidates"}:
             return "chid"
         has_other_reply = "answer" not in names and every & {*REPLIES, "chosen", "text"} - {"answer"}
-        if "question" in names and (names >= {"a", "b"} or names & {"choices", "options"}) and not has_other_reply:
+        if "question" in every and (names >= {"a", "b"} or names & {"choices", "options"}) and not has_other_reply:
             return _QUESTION
         if names >= {"chosen", "rejected"} or (names.intersection(PROMPTS) and every & REPLIES):
             return "alpaca"
@@ -115,6 +115,8 @@ def _cloze(fields: RecordFields) -> Cloze:
 
 def _question(fields: RecordFields) -> Question:
     """Options in columns have a letter for an answer. In a list they may also be numbered, from 0."""
+    if not fields.filled("question"):
+        raise BadRecord("`question` is empty")
     if name := fields.filled("choices", "options"):
         choices = [as_text(choice, name) for choice in fields.items(name)]
     else:

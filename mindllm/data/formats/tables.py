@@ -32,17 +32,20 @@ def is_header(cells: Iterable[Any]) -> bool:
 
 def _is_bare_question(cells: Sequence[Any]) -> bool:
     """MMLU's files have no header."""
-    if len(cells) != len(_MMLU_COLUMNS):
+    width = len(_MMLU_COLUMNS)
+    if len(cells) < width or any(map(is_filled, cells[width:])):
         return False
     names = {str(cell).strip().lower() for cell in cells}  # A header may end in the last option.
-    return str(cells[-1]).strip().upper() in ("A", "B", "C", "D") and not names >= {"question", "a", "b"}
+    return str(cells[width - 1]).strip().upper() in ("A", "B", "C", "D") and not names >= {"question", "a", "b"}
 
 
 def delimited(text: TextFile, prefers_tabs: bool, note: Note) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     for mark in _DELIMITERS:
-        if _is_bare_question(next(csv.reader(text.head().lstrip().split("\n"), delimiter=mark), ())):
-            return _records(text.path, "line", _rows(text, {"delimiter": mark}), note)
+        first = next(csv.reader(text.head().lstrip().split("\n"), delimiter=mark), [])
+        if _is_bare_question(first):
+            is_spaced = all(cell.startswith(" ") for cell in first[1:])
+            return _records(text.path, "line", _rows(text, {"delimiter": mark, "skipinitialspace": is_spaced}), note)
     top = [line for line in text.head().split("\n")[: 2 * _TITLE_ROWS] if not _EMPTY_ROW.fullmatch(line)]
     header = next((line for line in top if is_header(re.split(f"[{_DELIMITERS}]", line))), top[0] if top else "")
     delimiter = max(_DELIMITERS, key=lambda mark: (header.count(mark), prefers_tabs and mark == "\t"))
