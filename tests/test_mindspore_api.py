@@ -18,6 +18,7 @@ PRIVATE = {
     "mindspore.dataset:GeneratorDataset.device_que": None,
     "mindspore.profiler:_ExperimentalConfig": "profiler_level",
     "mindspore.ops.auto_generate:LayerNormV3": None,
+    "mindspore.ops.auto_generate:SplitWithSize": None,
     "mindspore.ops.auto_generate:InplaceScatterAdd": None,
     "mindspore.ops.auto_generate:TensorScatterElements": "reduce",
     "mindspore.ops.functional:switch": None,

@@ -6,9 +6,18 @@ from pathlib import Path
 
 import mindllm
 
+FROM_EXPORT = ["model.weights=exported", "tokenizer.train_vocab=null"]
 VARIANTS = {
-    "lora": ["model.weights=exported", "lora.rank=2", "tokenizer.train_vocab=null"],
+    "lora": ["lora.rank=2", *FROM_EXPORT],
     "experts": ["model={family: gpt_moe, layers: 2, dropout: 0.1}", "data.mask=segments", "parallel.recompute=full"],
+    "dpo": [
+        "dpo.sft_weight=0.5",
+        "optimizer.lr=1e-4",
+        "data.train=pairs.jsonl",
+        "data.eval=[]",
+        "data.chat_format=none",
+        *FROM_EXPORT,
+    ],
     "half": ["model.family=bloom", "train.precision=fp16", "train.loss_scale.initial=1024"],
 }
 
@@ -24,6 +33,7 @@ def main(recipe):
     found["reply"] = mindllm.predict(recipe, prompts=["A class"], max_new_tokens=8)["outputs"][0]["token_ids"]
     mindllm.export(recipe, to="hf", out="exported")
     mindllm.export(recipe, to="mindir", out="graph")
+    Path("pairs.jsonl").write_text(json.dumps({"prompt": "A class", "chosen": "is an object", "rejected": "is not"}))
     for name, settings in VARIANTS.items():
         mindllm.train(recipe, [*settings, f"output_dir={name}"])
         found[name] = losses(name)

@@ -100,6 +100,7 @@ def _train(config: Config, world: runtime.World, arch: Architecture, keep_state:
 
 def _overflowing(batch: Batch) -> Batch:
     """Finite inputs, so the device's own arithmetic has to overflow: one token's scaled gradient fits no float."""
-    weights = batch.loss_weights.copy()
+    name = "loss_weights" if batch.pair_weights is None else "pair_weights"
+    weights = getattr(batch, name).copy()
     weights[0, 0] = 1e36
-    return batch._replace(loss_weights=weights)
+    return batch._replace(**{name: weights})

@@ -11,7 +11,7 @@ from mindllm.nn.dropout import Dropout
 from mindllm.nn.linear import ALL_GATHER, Linear
 from mindllm.nn.norm import build_norm
 from mindllm.nn.positions import ApplyRotary, PartialRotary
-from mindllm.runtime._mindspore import FlashAttentionScore, Muls, SplitWithSize
+from mindllm.runtime._mindspore import FlashAttentionScore, Muls, split_with_sizes
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 
@@ -163,7 +163,7 @@ class FusedQKV(Layer):
         self.by_shard = (ctx.tokens, ctx.size("mp_shards", shards), -1)
         self.sizes = tuple(linear.outputs.size // shards for linear in (spec.query, spec.key, spec.value))
         self.linear, self.reshape = Linear(spec.query, ctx, f"{prefix}qkv."), ctx.op(ops.Reshape())
-        self.split = ctx.op(SplitWithSize(), "tokens mp_shards units")
+        self.split = ctx.op(split_with_sizes(), "tokens mp_shards units")
 
     def construct(self, x: Tensor, dropout_seeds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.split(self.reshape(self.linear(x, dropout_seeds), self.by_shard), self.sizes, 2)

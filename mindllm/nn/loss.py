@@ -8,7 +8,7 @@ from mindspore import Tensor, ops
 
 from mindllm.nn import Layer
 from mindllm.nn.embedding import HeadInputs, vocab_padding
-from mindllm.runtime._mindspore import SplitWithSize, scatter_add
+from mindllm.runtime._mindspore import scatter_add, split_with_sizes
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.groups import collective
 from mindllm.spec.embedding import HeadSpec
@@ -79,7 +79,7 @@ class LinearCrossEntropy(Layer):
         self.is_trained = ctx.parameters[head.weight].requires_grad
         self.gather = collective(ops.AllGather, "vocab", ctx.mesh.group("mp", ctx.rank)) if self.shards > 1 else None
         self.by_chunk = (self.shards * len(chunks), -1, 3 + options)
-        self.split, self.max, self.sum = SplitWithSize(), ops.ReduceMax(), ops.ReduceSum()
+        self.split, self.max, self.sum = split_with_sizes(), ops.ReduceMax(), ops.ReduceSum()
         self.input_grad, self.weight_grad, self.mul = ops.MatMul(), ops.MatMul(transpose_a=True), ctx.op(ops.Mul())
 
     def cut(self, weight: Tensor) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from mindllm.data.types import most_pairs
 from mindllm.nn import Layer
 from mindllm.nn.loss import WeightedSum
 from mindllm.objectives.cells import Columns, MetricsRow, Scored
-from mindllm.runtime._mindspore import Muls, SplitWithSize
+from mindllm.runtime._mindspore import Muls, split_with_sizes
 from mindllm.runtime.context import BuildContext
 from mindllm.spec.decoder import DecoderSpec
 
@@ -46,7 +46,7 @@ class Rewards(Layer):
         shape, signature = (ranks * ctx.mesh.cp, sum(self.sizes)), "tokens 1, tokens 1 -> cp_batch replies"
         self.sums = ctx.local_map(_Caller(SegmentSums(sum(self.sizes))), signature, shape, ms.float32)
         self.over_pieces = ctx.op(ops.ReduceSum(), "batch pieces replies")
-        self.scale, self.split = ctx.op(Muls(), "batch replies"), ctx.op(SplitWithSize(), "batch replies")
+        self.scale, self.split = ctx.op(Muls(), "batch replies"), ctx.op(split_with_sizes(), "batch replies")
 
     def construct(self, losses: Tensor, reference_logps: Tensor, reply_ids: Tensor) -> tuple[Tensor, Tensor]:
         differences = self.add(losses, ops.reshape(self.view(reference_logps), (-1, 1)))

@@ -10,6 +10,8 @@ from mindspore.common.initializer import initializer
 from mindspore.ops import auto_generate
 from mindspore.ops.operations import math_ops, nn_ops
 
+from mindllm import host
+
 try:
     from mindspore.graph import api as _graph_api
 except ImportError:  # before MindSpore 2.9
@@ -30,7 +32,6 @@ PromptFlashAttention = auto_generate.PromptFlashAttention
 RmsNorm = auto_generate.RmsNorm
 RotaryPositionEmbedding = auto_generate.RotaryPositionEmbedding
 SiLU = auto_generate.SiLU
-SplitWithSize = auto_generate.SplitWithSize
 SumExt = auto_generate.SumExt
 Swiglu = auto_generate.Swiglu
 SwigluGrad = auto_generate.SwigluGrad
@@ -48,6 +49,29 @@ def scatter_add() -> Callable[[ms.Tensor, ms.Tensor, ms.Tensor], ms.Tensor]:
         return auto_generate.TensorScatterElements(1, "add")
     kernel = auto_generate.InplaceScatterAdd()
     return lambda x, indices, values: kernel(x, 1, indices, values)
+
+
+def split_with_sizes() -> Any:
+    """(x, sizes, axis). A CPU has the kernel from MindSpore 2.8 on."""
+    has_kernel = ms.get_context("device_target") == "Ascend" or host.has_mindspore(">=2.8")
+    return auto_generate.SplitWithSize() if has_kernel else _Slices()
+
+
+class _Slices(nn.Cell):
+    def __init__(self) -> None:
+        super().__init__(auto_prefix=False)
+        self.slice = ms.ops.StridedSlice()
+
+    def recompute(self) -> None:
+        self.slice.recompute()
+
+    def construct(self, x: ms.Tensor, sizes: tuple[int, ...], axis: int) -> tuple[ms.Tensor, ...]:
+        parts: tuple[ms.Tensor, ...] = ()
+        start, before = 0, x.shape[:axis]
+        for size in sizes:
+            parts += (self.slice(x, (*(0,) * axis, start), (*before, start + size), (1,) * (axis + 1)),)
+            start += size
+        return parts
 
 
 def switch() -> Callable[[ms.Tensor, Callable, Callable], Callable]:
