@@ -51,4 +51,5 @@ def test_only_the_runtime_knows_the_partitioner():
 
 
 def test_a_morph_still_keeps_its_function_where_we_put_ours():
-    assert "self.__morph_fn__ = fn" in inspect.getsource(pkgutil.resolve_name("mindspore.ops:Morph"))
+    source = inspect.getsource(pkgutil.resolve_name("mindspore.ops:Morph"))
+    assert "self.__morph_fn__ = fn" in source or "add_prim_attr('__metamorphosis__', fn)" in source

@@ -86,6 +86,8 @@ def morph(function: Callable[..., ms.Tensor], shape: Sequence[int], dtype: ms.Ty
     # The constructor would parse these three, which fails for a lambda and, now and then, for a closure.
     operator = ms.ops.Morph(None, None, None)
     operator.__morph_fn__ = function
+    if operator.attrs["__metamorphosis__"] is None:  # MindSpore 2.7.0 keeps the function there
+        operator.add_prim_attr("__metamorphosis__", function)
     operator.infer_shape, operator.infer_dtype = (lambda *_: list(shape)), (lambda *_: dtype)
     for effect in ("side_effect_mem", "side_effect_io"):  # with these, a pipeline's evaluation does not compile
         operator.add_prim_attr(effect, False)
