@@ -165,6 +165,7 @@ BROKEN = {
     "a long reply": ({"max_tokens": CONTEXT}, "maximum context length is 500"),
     "no reply": ({"max_tokens": 0}, "`max_tokens`"),
     "a type": ({"temperature": "hot"}, "`temperature`"),
+    "a penalty that would overflow": ({"repetition_penalty": 1e-320}, "`repetition_penalty`"),
     "a tool": ({"tools": [{"function": 1}], "tool_choice": "required"}, "`tool_choice`"),
     "several choices": ({"n": 2}, "`n`: it is not offered"),
     "a format": ({"response_format": {"type": "json_object"}}, "`response_format`: it is not offered"),
