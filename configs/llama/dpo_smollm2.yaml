@@ -6,7 +6,7 @@ lora:
   weights: output/smollm2_lora
 dpo:
   beta: 0.1
-  sft_weight: 1.0
+  sft_weight: 5.0
 data:
   train: [output/sample_pairs/train.jsonl]
   eval: [output/sample_pairs/held_out.jsonl]
@@ -16,6 +16,6 @@ train:
   steps: 24
   global_batch: 2
 optimizer:
-  lr: 2e-3
+  lr: 3e-3
   schedule: linear
   warmup_steps: 2

@@ -4,6 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, ops
 
+from mindllm import host
 from mindllm.config.training import OptimizerConfig
 from mindllm.nn import Layer
 from mindllm.objectives import Inputs
@@ -109,6 +110,7 @@ class Step(Layer):
         self.squared_norms = VectorNorms() if ctx.kernels.mixed_types else SummedSquares(ctx.kernels.sum_by_rows)
         self.split, self.sum = ops.Split(0, len(Controls._fields)), ops.ReduceSum(keep_dims=True)
         self.to_host = ops.MoveTo() if world.chip else None
+        self.can_return_copy = host.has_mindspore(">=2.7.1")  # Before, a result on the host comes back as zeros.
         self.takes_number = ctx.kernels.adamw
         self.switch = switch()
 
@@ -146,7 +148,7 @@ class Step(Layer):
         result = ops.concat((ops.cast(applied, ms.float32), norm, totals, squares))
         rate = lr
         if self.to_host is not None:  # Each copy waits: the runtime would not order a read after one that does not.
-            result = self.to_host(result, "CPU", True)
+            result = self.to_host(result, "CPU", True) if self.can_return_copy else result
             applied = self.to_host(ops.depend(applied, result), "CPU", True)
             rate = float(self.to_host(ops.depend(lr, result), "CPU", True)) if self.takes_number else lr
         rates = (rate, first_correction, second_correction, ops.cast(updates, ms.int64))
