@@ -92,7 +92,8 @@ class DecodeGraphs:
         mesh = replace(ctx.mesh, sequence=False)
         ctx = replace(ctx, cache_length=context, mesh=mesh)
         attentions = ((f"{prefix}attention.", block.attention) for prefix, block in spec.named_blocks)
-        self._cache = [param for prefix, layer in attentions for param in layer.cache(prefix, mesh, slots, context)]
+        length = context + ctx.kernels.cut_cache  # A slice that leaves out nothing takes a CPU 70 times as long.
+        self._cache = [param for prefix, layer in attentions for param in layer.cache(prefix, mesh, slots, length)]
         self._spec, self._ctx, self._slots = spec, ctx.for_inference("decode").with_parameters(self._cache), slots
         self._cells: dict[tuple[int, int], NextToken] = {}
 

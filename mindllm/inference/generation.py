@@ -14,7 +14,7 @@ from mindllm.inference.sampling import Logprobs, choose, takes_likeliest
 
 # A prompt is read in pieces of these widths, each for as long as more than so many tokens are left. The rest goes in a
 # token at a time, beside the other slots' replies. So three graphs serve every length.
-PIECES = {256: 128, 32: 8}
+PIECES = {256: 192, 32: 8}
 
 
 class Tokens(NamedTuple):
@@ -84,17 +84,18 @@ class Generator:
         self._seeds = ([seed, number] for number in itertools.count())
         self._requests: dict[int, _Request] = {}  # by slot, oldest first
         self._cached: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
-        self._is_warm = False
+        self._row_counts = [slots]  # of the graphs for single tokens
 
     @property
     def running(self) -> int:
         return len(self._requests)
 
     def warm_up(self) -> None:
-        """Compiles every graph now, and one more, with which a request that runs alone does not pay for the others."""
-        for rows, width in [(self.slots, 1), *((1, width) for width in (1, *PIECES) if width <= self.context)]:
+        """Compiles every graph now, and two of fewer rows, so that a few requests do not pay for all the slots."""
+        self._row_counts = sorted({1, -(-self.slots // 2), self.slots})
+        pieces = [(1, width) for width in PIECES if width <= self.context]
+        for rows, width in [*((count, 1) for count in self._row_counts), *pieces]:
             self._advance(range(rows), width)
-        self._is_warm = True
 
     def submit(self, prompt: list[int], params: SamplingParams) -> int:
         """Takes the free slot that holds the most of the prompt, and gives its number. The reply must have room."""
@@ -119,7 +120,9 @@ class Generator:
             left = 0 if request.params.echoes else len(request.tokens) - len(self._cached[slot])
             if widths := [width for width, least in PIECES.items() if left > least and width <= self.context]:
                 return self._advance([slot], widths[0])
-        return self._advance(list(self._requests) if self.running == 1 and self._is_warm else range(self.slots), 1)
+        rows = next(count for count in self._row_counts if count >= self.running)
+        busy_first = sorted(range(self.slots), key=lambda slot: slot not in self._requests)
+        return self._advance(sorted(busy_first[:rows]), 1)
 
     def run(self, requests: Iterable[tuple[list[int], SamplingParams]]) -> Iterator[tuple[int, TokenEvent]]:
         """Each event as it comes, after the index of its request. It drops any request under way."""

@@ -6,7 +6,7 @@ from mindspore import Parameter, Tensor, ops
 
 from mindllm.nn import Layer
 from mindllm.nn.dropout import hidden_dropout
-from mindllm.nn.linear import ALL_GATHER
+from mindllm.nn.linear import ALL_GATHER, ThinMatMul
 from mindllm.nn.masks import MASK_VALUE
 from mindllm.nn.norm import build_norm
 from mindllm.runtime._mindspore import Muls, RmsNorm
@@ -145,7 +145,8 @@ class Head(Layer):
     def __init__(self, spec: HeadSpec, ctx: BuildContext) -> None:
         super().__init__()
         self.inputs, padding = HeadInputs(spec, ctx), vocab_padding(spec, ctx)
-        self.matmul = ctx.op(ops.MatMul(transpose_b=True), "tokens hidden, vocab hidden")
+        matmul = ctx.op(ops.MatMul(transpose_b=True), "tokens hidden, vocab hidden")
+        self.matmul = ThinMatMul() if ThinMatMul.suits(ctx, ctx.batch_size) else matmul
         self.padding = None if padding is None else ctx.constant(padding, "vocab")
         self.add = ctx.op(ops.Add(), "tokens vocab, vocab")
 

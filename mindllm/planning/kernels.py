@@ -17,6 +17,7 @@ CPU_KERNELS = Kernels(
     flat_softmax=True,
     sum_by_rows=True,
     rms_gradient=True,
+    thin_matmul=True,
     clear_and_add=True,
     cut_cache=True,
     tiled_operands=True,

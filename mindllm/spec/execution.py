@@ -38,6 +38,7 @@ class Kernels:
     flat_softmax: bool = False  # attention's softmax over two axes, not four
     sum_by_rows: bool = False  # a matrix summed one axis at a time
     rms_gradient: bool = False  # RMSNorm with a gradient of its own
+    thin_matmul: bool = False  # in decoding, a product of a few rows with the weight as its first operand
     clear_and_add: bool = False  # the KV cache written by two operators that work in place
     cut_cache: bool = False  # attention over a copy of the KV cache's filled positions, of a dynamic length
     tiled_operands: bool = False  # arithmetic on operands of one shape, for which a kernel keeps no table of indices
