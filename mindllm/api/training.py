@@ -7,7 +7,6 @@ from pathlib import Path
 from mindllm import checkpoint, data, heartbeat, launch, planning, runtime, storage
 from mindllm.api.job import ConfigSource, Job
 from mindllm.checkpoint import Checkpoint, OpenModel
-from mindllm.data.questions import Questions
 from mindllm.errors import Unrecoverable, UserError
 from mindllm.report.goodput import GOODPUT, Goodput, read_goodput
 from mindllm.result import Result
@@ -81,9 +80,6 @@ def _prepare_to_resume(job: Job, model: OpenModel, resumed: Checkpoint | None) -
 
     prepared = job.prepare(model)
     try:
-        for name, rows in prepared.eval.items():
-            if isinstance(rows, Questions) and not rows.has_answers:
-                raise UserError(f"{name} has no answers, so training cannot score it. Name a split that has them.")
         if resumed:
             resume.check_data_and_length(job.config, resumed, prepared)
     except UserError:

@@ -139,7 +139,7 @@ def test_a_run_with_dropout_repeats_exactly_and_evaluating_leaves_no_trace(fp16)
     set_mode(fp16.config)
     expected = fp16.restart().three_steps()[-1]
     fp16.restart().step(1)
-    rows = type(fp16.batch(0))(*(column[:2] for column in fp16.batch(0)))
+    rows = fp16.batch(0).take(slice(2))
     assert math.isfinite(float(fp16.engine.evaluator.run(rows)))
     fp16.step(2)
     assert_same_bits(fp16.step(3).slices, expected.slices)

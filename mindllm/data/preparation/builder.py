@@ -89,6 +89,9 @@ def prepare(
     if train:
         _warn_of_many_cuts(train, data.seq_length)
     held_out = {source.path: preparer.held_out(source) for source in data.eval}
+    for name, rows in held_out.items() if train else ():
+        if isinstance(rows, Questions) and not rows.has_answers:
+            raise UserError(f"{name} has no answers, so training cannot score it. Name a split that has them.")
     if data.held_out or (data.split and split_shares(data.split)[1]):
         held_out |= {f"{source.path} (held out)": preparer.rows([source], "held_out") for source in data.train}
     reports = [rows.report for rows in (train, *held_out.values()) if rows]
