@@ -47,8 +47,9 @@ def check_data(
         check_split(located, data, is_split=number < len(data.train) and bool(data.split or data.held_out))
         content = content_of(located, config, is_trained=number < len(data.train))
         check_content(located, content)
+        encoder = Encoder(tokenizer, data, tokenizer.vocab_size, content=content) if tokenizer else None
         for file in located.files[: 1 if source.limit else _FILES]:
-            _check_file(file, located, data, content, tokenizer, report)
+            _check_file(file, located, data, content, encoder, report)
         if len(located.files) > _FILES and not source.limit:
             notes.append(f"the last {len(located.files) - _FILES} files of {source.path}")
     for warning in (*warn_of_files(found, data), *report.warnings()):
@@ -114,7 +115,7 @@ def _obstacle_to_download(source: Source, config: Config) -> str | None:
 
 
 def _check_file(
-    file: Path, source: Located, data: DataConfig, content: Content, tokenizer: Tokenizer | None, report: Report
+    file: Path, source: Located, data: DataConfig, content: Content, encoder: Encoder | None, report: Report
 ) -> None:
     note = partial(report.note, source.path)
     if source.kind == "prepared":
@@ -129,7 +130,6 @@ def _check_file(
             share = _RECORDS // min(len(source.files), _FILES)
             first = list(itertools.islice(records, min(share, source.limit or share)))
         chunk = Chunk(source.path, source.format, [Stretch(0, file, records=first)], 0)
-        encoder = Encoder(tokenizer, data, tokenizer.vocab_size, content=content) if tokenizer else None
         for stretch, record, example in examples(chunk, "all", data, report, content):
             if encoder and isinstance(example, str):
                 encoder.count_spelled(example, note)

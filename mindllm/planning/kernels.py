@@ -7,7 +7,7 @@ from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import Chip
 from mindllm.spec.architecture import Architecture
-from mindllm.spec.attention import AttentionSpec
+from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import FP16_MAX, Execution, Kernels
 
@@ -43,9 +43,8 @@ def _can_overlap_wgrad(run: Execution, arch: Architecture) -> bool:
     return arch.norm == "rms" and sums_later
 
 
-def _can_flash_decode(arch: Architecture) -> bool:
+def _can_flash_decode(attention: CoreAttentionSpec, arch: Architecture) -> bool:
     """The kernel for one token takes no window. Latent attention's keys, which are its values, are too wide."""
-    attention = decoder_spec(arch).blocks[-1].attention
     is_plain = isinstance(attention, AttentionSpec) and not (attention.alibi or arch.sliding_window)
     return is_plain and arch.heads <= _MAX_GROUP * arch.kv_heads
 
@@ -96,7 +95,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
         if wanted and unmet:
             notices.append(f"{kernel}: using the plain composition, because the fused kernel needs {unmet[0]}")
     chosen["bounded_alibi"] = chosen["flash_attention"] and flash_alibi_overflows(run, arch)
-    chosen["flash_decoding"] = chosen["flash_attention"] and _can_flash_decode(arch)
+    chosen["flash_decoding"] = chosen["flash_attention"] and _can_flash_decode(attention, arch)
     chosen["overlap_wgrad"] = chosen["flash_attention"] and _can_overlap_wgrad(run, arch)
     chosen |= {"grouped_matmul": arch.is_dropless, "mixed_types": True}
     return Kernels(**chosen, notices=tuple(notices), narrow_router=chip.first_generation, one_hot=chip.first_generation)
