@@ -14,6 +14,7 @@ from mindllm import console, heartbeat
 from mindllm.cli.arguments import parse
 from mindllm.errors import RunError, UserError
 from mindllm.result import Result, finite
+from mindllm.training.signals import Stopped
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,9 +42,13 @@ def _become(command: list[str], chip: str, cards: int, trace: str | None) -> int
 
 
 def execute(operation: Callable[[], Result], as_json: bool = False) -> int:
-    code = _run(operation, as_json)
+    try:
+        code, is_alone = _run(operation, as_json), True
+    except Stopped as stop:
+        # All ranks stop together. One that left at once might not answer a peer's last collective, and so fail it.
+        code, is_alone = _fail(stop, stop.exit_code), False
     heartbeat.beat(is_timed=True, timeout=heartbeat.LEAST_TIMEOUT)  # Exiting can hang too.
-    if code and "MS_ROLE" in os.environ:
+    if code and is_alone and "MS_ROLE" in os.environ:
         # At a normal exit MindSpore waits for its peers, which are waiting for this rank.
         sys.stdout.flush()
         os._exit(code)
@@ -57,6 +62,8 @@ def _run(operation: Callable[[], Result], as_json: bool) -> int:
         _print(json.dumps(finite(result)) if as_json else str(result))
     except UserError as error:
         return _fail(error, 2)
+    except Stopped:
+        raise
     except RunError as error:
         return _fail(error, getattr(error, "exit_code", 1))
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """One rank's copy of a model, which the graphs of evaluation and generation share, and the graphs of generation."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -23,6 +24,8 @@ from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import DecoderSpec, decoder_spec
 from mindllm.spec.params import TensorSource
 from mindllm.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _KEYS_STEP = 32  # A CPU sets up its products anew for each length of the cache, so that grows in steps.
 
@@ -54,6 +57,11 @@ class InferenceEngine:
         """For about this many prompts, each of which fits `context` with its reply."""
         settings = self._config.generation
         slots = min(prompts, settings.batch)
+        if self.world.chip and not self._ctx.kernels.flash_decoding:
+            logger.info(
+                "Decoding with plain attention, which reads the whole cache. The fused kernels need flash attention, "
+                "and take no ALiBi, sliding window or latent attention."
+            )
         graphs = DecodeGraphs(self._spec, self._ctx, slots, context)
         with console.phase("Compiling and loading weights"):
             graphs.start()

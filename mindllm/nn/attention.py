@@ -9,6 +9,7 @@ from mindllm.nn import Layer
 from mindllm.nn.cache import CachedAttention, FlashDecoding, Masks
 from mindllm.nn.dropout import Dropout
 from mindllm.nn.linear import ALL_GATHER, Linear
+from mindllm.nn.masks import BAND, CAUSAL, GIVEN_MASK, RIGHT_DOWN
 from mindllm.nn.norm import build_norm
 from mindllm.nn.positions import ApplyRotary, PartialRotary
 from mindllm.runtime._mindspore import FlashAttentionScore, Muls, split_with_sizes
@@ -16,8 +17,6 @@ from mindllm.runtime.context import BuildContext
 from mindllm.spec.attention import AttentionSpec, CoreAttentionSpec
 
 CosSin = tuple[Tensor, Tensor] | None
-
-_GIVEN_MASK, _CAUSAL, _RIGHT_DOWN, _BAND = 0, 2, 3, 4  # flash attention's sparse modes
 
 
 class SoftmaxWithBprop(Layer):
@@ -89,13 +88,13 @@ class FlashAttention(Layer):
         # With one micro-batch, MindSpore would recompute all the layers that share their ends at once.
         self.has_own_ends = ctx.recomputes and ctx.micro_batches == 1
         band = {"pre_tokens": spec.window - 1} if spec.slides_within(ctx.seq_length) else {}
-        triangle = _RIGHT_DOWN if self.is_varlen else _CAUSAL
+        triangle = RIGHT_DOWN if self.is_varlen else CAUSAL
         kernel = FlashAttentionScore(
             head_num=ctx.size("cp_heads", spec.heads),
             scale_value=spec.scale,
             next_tokens=0,  # blocks above the diagonal are skipped, with either mask
             input_layout="TND" if self.is_varlen else "BSND",
-            sparse_mode=_GIVEN_MASK if ctx.has_dense_mask else _BAND if band else triangle,
+            sparse_mode=GIVEN_MASK if ctx.has_dense_mask else BAND if band else triangle,
             **band,
         )
         queries, keys = ("cp_tokens", "batch_tokens") if self.is_varlen else ("batch cp_queries", "batch seq")

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from mindllm.nn import Layer
-from mindllm.nn.masks import MASK_VALUE, causal_mask
+from mindllm.nn.masks import MASK_VALUE, RIGHT_DOWN, causal_mask
 from mindllm.nn.positions import alibi_slopes
 from mindllm.runtime._mindspore import IncreFlashAttention, PromptFlashAttention
 from mindllm.runtime.context import BuildContext
@@ -21,7 +21,6 @@ Masks = tuple[Tensor, Tensor | None]  # the attention mask, and ALiBi's bias or 
 
 _CACHE = "batch kv_heads keys head_dim"
 _HEADS_FIRST = (0, 2, 1, 3)
-_RIGHT_DOWN = 3  # the sparse mode in which the last query meets the last key
 
 
 class CacheInputs(Layer):
@@ -101,7 +100,7 @@ class FlashDecoding(Layer):
         }
         operands = f"batch heads queries head_dim, {_CACHE}, {_CACHE}"
         if self.is_prompt:
-            kernel = PromptFlashAttention(sparse_mode=_RIGHT_DOWN, **settings)
+            kernel = PromptFlashAttention(sparse_mode=RIGHT_DOWN, **settings)
             self.kernel = ctx.op(kernel, f"{operands}, queries keys, batch")
         else:
             self.kernel = ctx.op(IncreFlashAttention(**settings), f"{operands}, batch")

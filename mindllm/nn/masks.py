@@ -13,6 +13,7 @@ from mindllm.spec.attention import CoreAttentionSpec
 
 MASK_VALUE = -1e30  # added in fp32 to a score or a logit that must get no probability
 CAUSAL_MASK_SIZE = 2048  # flash attention's compressed causal mask has this size, whatever the sequence's
+GIVEN_MASK, CAUSAL, RIGHT_DOWN, BAND = 0, 2, 3, 4  # its sparse modes. In the third, the last query meets the last key.
 
 
 class AttentionMask(Layer):

@@ -126,6 +126,22 @@ def test_a_rank_that_loses_the_scheduler_fails_and_says_why(settings, tmp_path, 
     assert "lost a peer or msrun's scheduler" in (tmp_path / "out/logs/worker_1.log").read_text()
 
 
+@pytest.mark.parametrize(("error", "waits"), [("Stopped(StopRequest(), 'step_1')", True), ("RunError('alone')", False)])
+def test_a_rank_waits_for_its_peers_at_its_exit_only_if_they_stop_too(error, waits):
+    script = (
+        "import atexit, sys\n"
+        "from mindllm import RunError, cli\n"
+        "from mindllm.training.signals import Stopped, StopRequest\n"
+        "atexit.register(print, 'as MindSpore does')\n"
+        f"def operation(): raise {error}\n"
+        "sys.exit(cli.execute(operation))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"MS_ROLE": "MS_WORKER"}, capture_output=True
+    )
+    assert (done.returncode, bool(done.stdout)) == (143 if waits else 1, waits)
+
+
 @pytest.mark.ci
 @pytest.mark.parametrize("how", ["SIGTERM to every process", "SIGINT to a rank"])
 def test_a_signal_from_outside_saves_and_stops(settings, tmp_path, free_port, read_metrics, how):
