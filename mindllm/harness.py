@@ -10,12 +10,14 @@ import numpy as np
 from mindllm.api.inference import engine_of, inference_job, prompter_of
 from mindllm.api.job import ConfigSource
 from mindllm.config.model import GenerationConfig
+from mindllm.config.section import changed
 from mindllm.data.preparation.stored import InMemory
 from mindllm.data.types import IGNORE, Origin, Report, Sample
 from mindllm.errors import UserError, listed
 from mindllm.inference.generation import Generator, SamplingParams
 from mindllm.inference.prompts import check_generation_layout
 from mindllm.inference.replies import Reply
+from mindllm.inference.sampling import SAMPLING_KEYS
 
 try:
     from lm_eval.api.model import TemplateLM
@@ -28,7 +30,6 @@ except ImportError as error:
 logger = logging.getLogger("mindllm.harness")  # under `python -m` too
 
 _APART = ("data.packing=true", "data.reset_attention_mask=true", "data.reset_position_ids=true")
-_SAMPLING = {"temperature", "top_k", "top_p", "repetition_penalty"}
 
 
 @register_model("mindllm")
@@ -44,6 +45,10 @@ class _Adapter(TemplateLM):
         model = job.open_newest()
         self._prompter, self._engine = prompter_of(job, model, chat=False), engine_of(job, model)
         self._tokenizer, self.max_length = model.tokenizer, min(job.config.data.seq_length, model.architecture.context)
+        # An expert's capacity and dynamic RoPE act on a whole row, so there a sample's neighbours would move its score.
+        arch = model.architecture
+        has_capacity = bool(arch.experts) and not arch.is_dropless
+        self._data = changed(job.config.data, packing=not (has_capacity or arch.positions < self.max_length))
 
     @property
     def eot_token_id(self) -> int:
@@ -69,7 +74,7 @@ class _Adapter(TemplateLM):
             samples += [Sample(ids[:-1], labels, Origin(0, number))] * bool(continuation)
         self._warn_of_cuts([len(context + continuation) - 1 - self.max_length for _, context, continuation in requests])
         if samples:
-            rows = InMemory(samples, self._job.config.data, Report(), [], self._tokenizer.pad_id)
+            rows = InMemory(samples, self._data, Report(), [], self._tokenizer.pad_id)
             for row, sums in self._engine.row_scores(rows, with_gaps=True):
                 for origin, (loss, gap) in zip(row.origins, sums.tolist(), strict=True):
                     results[origin.record] = (-loss, gap == 0)
@@ -95,7 +100,7 @@ class _Adapter(TemplateLM):
         for context, given in (request.args for request in requests):
             options = dict(normalize_gen_kwargs(given))
             stops, new_tokens, _ = (options.pop(key) for key in ("until", "max_gen_toks", "do_sample"))
-            if unknown := sorted(options.keys() - _SAMPLING):
+            if unknown := sorted(options.keys() - SAMPLING_KEYS):
                 raise UserError(f"The task's generation_kwargs have {listed(unknown)}, which mindllm does not offer.")
             if (room := self.max_length - new_tokens) < 1:
                 raise UserError(f"The task asks for {new_tokens} new tokens. Raise data.seq_length above that.")

@@ -1,6 +1,7 @@
 """What mindllm asks of the machine: its MindSpore, and the few calls that differ between operating systems."""
 
 import os
+import socket
 import sys
 from contextlib import suppress
 
@@ -112,3 +113,9 @@ def allow_open_files() -> None:
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def free_port() -> int:
+    """On the loopback address."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])

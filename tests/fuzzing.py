@@ -30,7 +30,12 @@ FLOATS = [0.0, -0.0, 0.5, -1.5, 1e-320, 1e-30, 1e30, 1e308, float("inf"), float(
 TEXTS = ["", " ", ".", "..", "../outside", "a/b", "*", "~nobody-here", "\0", "\n", "\ud800", "²", "汉字", "{0}%s"]
 TEXTS += ["true", "None", "1e999", "-1", "9" * 5000, "x" * 5000]
 VALUES = [*NUMBERS, *FLOATS, *TEXTS, None, True, False, [], {}, [[]], [None], [0], [1, 2, 3], ["x"], {"x": 1}, [{}]]
-PIECES = [*(bytes([byte]) for byte in b"\0\xff\n\r\t \"'\\[]{},:-#&*!|>?"), b"\xef\xbb\xbf", b"[" * 3000, b"9" * 5000]
+PREFILL_CHUNKS = [
+    *(bytes([byte]) for byte in b"\0\xff\n\r\t \"'\\[]{},:-#&*!|>?"),
+    b"\xef\xbb\xbf",
+    b"[" * 3000,
+    b"9" * 5000,
+]
 
 
 def budgets(short, long):
@@ -50,7 +55,9 @@ def mutate_bytes(content, rng):
         start = rng.randint(0, rng.choice([len(content), min(len(content), 64)]))  # Headers come first.
         span = content[start : start + rng.choice([1, 1, 4, 8, 64])]
         number = (rng.choice(NUMBERS) % 256 ** len(span)).to_bytes(len(span), rng.choice(["little", "big"]))
-        new = rng.choice([b"", span * 2, number, number, rng.randbytes(len(span)), rng.choice(PIECES) + span, None])
+        new = rng.choice(
+            [b"", span * 2, number, number, rng.randbytes(len(span)), rng.choice(PREFILL_CHUNKS) + span, None]
+        )
         content = content[:start] if new is None else content[:start] + new + content[start + len(span) :]
     return content
 

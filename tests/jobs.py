@@ -32,3 +32,10 @@ def toy(*settings):
     """The config and the architecture of a small Baichuan2, with `settings` applied."""
     config, _ = with_overrides(Config(), " ".join([TOY, *settings]).split())
     return config, resolve_architecture(config.model, lora=config.lora)
+
+
+def label_logprobs(engine, batch):
+    """Of each label, as [rows, seq], and 0 where there is none. Every rank passes and gets all the rows."""
+    from mindllm.objectives import TokenScores
+
+    return -engine._evaluator.token_scores(batch, engine._ready(TokenScores(engine._ctx.mesh.pp)))[..., 0]

@@ -24,7 +24,7 @@ from mindllm.families.family import Format
 from mindllm.formats.companions import Prompting
 from mindllm.formats.weights import naming_for
 from mindllm.planning.kernels import CPU_KERNELS, choose_kernels
-from mindllm.rehearsal.processes import run_apart
+from mindllm.rehearsal.processes import run_in_subprocesses
 from mindllm.result import Result
 from mindllm.runtime.setup import start_cpu
 from mindllm.spec.architecture import Architecture
@@ -157,7 +157,7 @@ def check_merge(adapted: Weights, whole: Weights, rounded: Weights) -> tuple[flo
     if rounded is not whole:
         tasks["Running the rounded model"] = partial(_logits, rounded, os.getcwd())
     with console.phase("Comparing the merged model with its base and adapter"):
-        expected, actual, *others = run_apart(tasks, at_once=1)
+        expected, actual, *others = run_in_subprocesses(tasks, at_once=1)
     difference = float(np.abs(actual - expected).max())
     if not difference <= _TOLERANCE * np.abs(expected).max():
         raise RunError(f"The merged model's logits differ from those of base and adapter by {difference:.3g}.")

@@ -16,12 +16,12 @@ from mindllm.checkpoint import OpenModel
 from mindllm.data import Dataset, with_mask_if_crowded
 from mindllm.data.chat import chat_format
 from mindllm.data.questions import Questions
-from mindllm.errors import RunError, UserError
+from mindllm.errors import RunError, UserError, brief
 from mindllm.formats.companions import Prompting
-from mindllm.inference.prompts import Message, Prompt, Prompter, Write, check_generation_layout, opened
+from mindllm.inference.prompts import Message, Prompt, Prompter, Write, check_generation_layout, new_conversation
 from mindllm.inference.reference import Reference, ScoreRows
 from mindllm.inference.tasks import Scores
-from mindllm.inference.tasks.overlap import PREDICTIONS, References
+from mindllm.inference.tasks.overlap import PREDICTIONS, GenerationEval
 from mindllm.inference.tasks.summary import evaluation_result
 from mindllm.result import Result
 
@@ -53,7 +53,11 @@ def _evaluate(job: Job, generate: bool, needs_questions: bool) -> Result:
         raise UserError(
             job.origins.describe("data.eval", "--shots is for multiple-choice questions, and here are none.")
         )
-    references = References(held_out, prompter_of(job, model, chat=True)) if generate else None
+    with_replies = {name: rows for name, rows in held_out.items() if not isinstance(rows, Questions)}
+    if generate and not with_replies:
+        raise UserError(job.origins.describe("data.eval", "--generate is for replies, and here are only questions."))
+    references = GenerationEval(with_replies, prompter_of(job, model, chat=True)) if generate else None
+    _check_answers_apart(held_out)
     engine, files = engine_of(job, model, list(held_out.values())), {"weights": _origin(model)}
     sources: dict[str, Scores] = {}
     if job.config.dpo:
@@ -71,15 +75,29 @@ def _evaluate(job: Job, generate: bool, needs_questions: bool) -> Result:
             )
     output = storage.local_path(job.config.output_dir)
     if answers := [scores["answers"] for scores in sources.values() if "answers" in scores]:
+        by_subject = {name: dict(ChainMap(*(it.get(name, {}) for it in answers))) for name in ChainMap(*answers)}
         with _written_once(output / _ANSWERS, engine) as out:
-            out.write(json.dumps(dict(ChainMap(*answers)), ensure_ascii=False, indent=1).encode())
+            out.write(json.dumps(by_subject, ensure_ascii=False, indent=1).encode())
         files["answers_file"] = storage.address(output / _ANSWERS)
     if references:
         generator = engine.generator(references.count, references.context)
         with _written_once(output / PREDICTIONS, engine) as out:
-            sources = {name: sources[name] | scores for name, scores in references.score(generator, out).items()}
+            sources |= {name: sources[name] | scores for name, scores in references.score(generator, out).items()}
         files["predictions"] = storage.address(output / PREDICTIONS)
     return evaluation_result(sources, **files)
+
+
+def _check_answers_apart(held_out: dict[str, Dataset]) -> None:
+    """The model's answers are written by subject and id, so no two unanswered questions may share both."""
+    seen: dict[tuple[str, str], str] = {}
+    for name, rows in held_out.items():
+        for question in rows.questions if isinstance(rows, Questions) and not rows.has_answers else ():
+            if (key := (question.subject, question.id)) in seen:
+                raise UserError(
+                    f"{name}: the subject {brief(question.subject)} has a question {brief(question.id)} already, in "
+                    f"{seen[key]}, and {_ANSWERS} has room for one. Give it another id, or evaluate it by itself."
+                )
+            seen[key] = name
 
 
 def _with_reference(job: Job, engine: "InferenceEngine", held_out: dict[str, Dataset]) -> dict[str, Dataset]:
@@ -115,7 +133,7 @@ def predict(
     if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
         prompts = [cast(Prompt, prompts)]
     chat = chat or bool(system or tools) or not all(isinstance(prompt, str) for prompt in prompts)
-    said = opened(system, tools)
+    said = new_conversation(system, tools)
     if not prompts:
         raise UserError("There is nothing to continue. Give at least one prompt.")
     model = job.open_newest()
@@ -150,7 +168,9 @@ def chat(
     room = model.architecture.context - job.config.generation.max_new_tokens
     context = prompter.context(max(min(job.config.data.seq_length, room), 1), "The shortest conversation")
     outputs = list(
-        prompter.converse(engine_of(job, model).generator(1, context), opened(system, tools), messages, stream)
+        prompter.converse(
+            engine_of(job, model).generator(1, context), new_conversation(system, tools), messages, stream
+        )
     )
     return Result(f"Replies: {len(outputs)}.", outputs=outputs, weights=_origin(model))
 

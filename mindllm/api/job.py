@@ -18,6 +18,7 @@ from mindllm.config.cluster import ParallelConfig
 from mindllm.config.data import DataConfig
 from mindllm.config.loading import Origins, with_overrides
 from mindllm.config.model import ModelConfig
+from mindllm.config.section import changed
 from mindllm.data.sources import MissingSource, locate
 from mindllm.errors import UserError
 from mindllm.families import resolve_architecture
@@ -225,11 +226,11 @@ class Job:
         if "MS_WORKER_NUM" not in os.environ and layout.cards > 1:
             logger.info("Running on one device. To use the layout in `parallel`, start this command through msrun.")
             layout = ParallelConfig()
-        train = config.train.model_copy(update={"micro_batch": config.micro_batch})
-        if train.precision == "bf16" and not runtime.uses_ascend(config):
+        train: dict[str, object] = {"micro_batch": config.micro_batch}
+        if config.train.precision == "bf16" and not runtime.uses_ascend(config):
             logger.info("Running in fp32, because a CPU has no bf16.")
-            train = train.model_copy(update={"precision": "fp32"})
-        return replace(self, config=config.model_copy(update={"parallel": layout, "train": train}))
+            train["precision"] = "fp32"
+        return replace(self, config=changed(config, parallel=layout, train=train))
 
     def _rows_version(self) -> int:
         return run.get("rows_version", 1) if (run := self.recorded_run()) else data.ROWS_VERSION

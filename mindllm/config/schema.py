@@ -59,6 +59,15 @@ class Config(Section):
         return self.accumulation > 1 or widens
 
     @property
+    def shards_accumulators(self) -> bool:
+        return self.parallel.shard_accumulators and self.accumulation > 1
+
+    @property
+    def sinks(self) -> bool:
+        """Whether a card reads its batches from its data queue."""
+        return self.ascend.sink and self.train.mode == "graph"
+
+    @property
     def accumulation(self) -> int:
         """Micro-batches in one optimizer step."""
         return self.train.global_batch // (self.parallel.dp * self.micro_batch)

@@ -6,7 +6,7 @@ The limits are past any real run, and keep every check quick.
 import os
 import re
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +20,8 @@ from pydantic import (
 
 from mindllm import storage
 from mindllm.errors import UserError
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 MAX_INT = 2**31 - 1
 MAX_FLOAT = 1e30
@@ -112,3 +114,9 @@ def _whole_number(text: str) -> int | None:
 def refuse_both(section: Section, first: str, second: str) -> None:
     if getattr(section, first) is not None and getattr(section, second) is not None:
         raise ValueError(f"give `{first}` or `{second}`, not both")
+
+
+def changed(settings: Settings, **changes: Any) -> Settings:
+    """A copy with other values. A dict changes the keys of a block."""
+    blocks = {key: changed(getattr(settings, key), **new) for key, new in changes.items() if isinstance(new, dict)}
+    return settings.model_copy(update=changes | blocks)

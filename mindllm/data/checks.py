@@ -15,9 +15,9 @@ from mindllm.data.formats import megatron, mindrecord
 from mindllm.data.formats.records import read_records
 from mindllm.data.formats.schemas import Question
 from mindllm.data.preparation import cache, stored
-from mindllm.data.preparation.cache import Written
+from mindllm.data.preparation.cache import RowsManifest
 from mindllm.data.preparation.encoding import Encoder
-from mindllm.data.preparation.reading import Chunk, Content, Stretch, content_of, examples
+from mindllm.data.preparation.reading import Chunk, Content, FileSlice, content_of, examples
 from mindllm.data.sources import Located, MissingSource, locate, patterns
 from mindllm.data.types import Report
 from mindllm.errors import UserError, listed
@@ -95,8 +95,8 @@ def check_content(source: Located, content: Content) -> None:
         raise UserError(f"DPO needs preference pairs, and {source.path} holds plain tokens. Name the raw files.")
 
 
-def check_prepared(folder: Path, data: DataConfig) -> Written:
-    manifest = cache.read_manifest(folder, Written)
+def check_prepared(folder: Path, data: DataConfig) -> RowsManifest:
+    manifest = cache.read_manifest(folder, RowsManifest)
     stored.shards(folder, manifest)
     for key in ("seq_length", "packing", "eod_mask_loss"):
         if (value := getattr(manifest.settings, key)) != getattr(data, key):
@@ -129,7 +129,7 @@ def _check_file(
         with closing(read_records(file, source.format, data.encoding, note)) as records:
             share = _RECORDS // min(len(source.files), _FILES)
             first = list(itertools.islice(records, min(share, source.limit or share)))
-        chunk = Chunk(source.path, source.format, [Stretch(0, file, records=first)], 0)
+        chunk = Chunk(source.path, source.format, [FileSlice(0, file, records=first)], 0)
         for stretch, record, example in examples(chunk, "all", data, report, content):
             if encoder and isinstance(example, str):
                 encoder.count_spelled(example, note)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindllm.config.schema import Config
+from mindllm.config.section import changed
 from mindllm.data.collation import collate, collate_share
 from mindllm.data.dataset import Dataset
 from mindllm.data.types import EMPTY_ROW, Batch
@@ -55,8 +56,7 @@ def with_mask_if_crowded(config: Config, datasets: Iterable[Dataset]) -> Config:
         most,
         MAX_SAMPLES,
     )
-    ascend = config.ascend.model_copy(update={"fused": fused.model_copy(update={"varlen_attention": False})})
-    return config.model_copy(update={"ascend": ascend})
+    return changed(config, ascend={"fused": {"varlen_attention": False}})
 
 
 def train_dataset(rows: Dataset, config: Config, *, first_row: int = 0, dp_rank: int) -> Any:

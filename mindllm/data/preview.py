@@ -97,7 +97,7 @@ def _marked(tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str
             marks.append((target, True))
         if token not in (None, target):
             marks.append((token, False))
-    spellings = {id_: spelling for spelling, id_ in tokenizer.special_ids.items()}
+    spellings = tokenizer.special_spellings
     text = ""
     for special, stretch in itertools.groupby(marks, lambda mark: mark[0] in spellings):
         shown, before = "", list[int]()

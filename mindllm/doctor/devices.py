@@ -8,14 +8,22 @@ from mindllm import console, host
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.config.cluster import FusedConfig, ParallelConfig
+from mindllm.config.section import changed
 from mindllm.doctor.trial import RankTrial, on_devices, run_trial, try_operators
 from mindllm.errors import RunError, UserError
 from mindllm.planning.chips import find_chip
 from mindllm.planning.estimate import GIB
 from mindllm.planning.kernels import execution
-from mindllm.rehearsal.comparison import BOUNDS, Outcome, for_comparison, one_device, relative_difference, tensor_errors
+from mindllm.rehearsal.comparison import (
+    BOUNDS,
+    StepSnapshot,
+    for_comparison,
+    one_device,
+    relative_difference,
+    tensor_errors,
+)
 from mindllm.rehearsal.costs import compile_report
-from mindllm.rehearsal.shrink import changed, describe, shrink
+from mindllm.rehearsal.shrink import describe, shrink
 from mindllm.result import Finding
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.params import TensorSource
@@ -131,7 +139,7 @@ def _guarded(subject: str, trial: Callable[[], Iterator[Finding]]) -> Iterator[F
 
 
 def compare(
-    subject: str, ranks: Sequence[RankTrial], reference: Sequence[Outcome], start: TensorSource, precision: str
+    subject: str, ranks: Sequence[RankTrial], reference: Sequence[StepSnapshot], start: TensorSource, precision: str
 ) -> Finding:
     """`reference` is from one device, so its tensors are whole. `start` holds the weights that both began with."""
     pairs = [(ours.result, theirs.result) for rank in ranks for ours, theirs in zip(rank.steps, reference, strict=True)]

@@ -10,11 +10,11 @@ from mindspore import Tensor, nn, ops
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.model import ModelConfig
+from mindllm.config.section import changed
 from mindllm.families import resolve_architecture
 from mindllm.nn.embedding import LookUp
 from mindllm.nn.loss import TokenLosses
 from mindllm.nn.norm import LayerNorm
-from mindllm.rehearsal.shrink import changed
 from mindllm.result import Finding
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import assign

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import traceback
@@ -14,11 +13,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from mindllm import console, launch, runtime
+from mindllm import console, host, launch, runtime
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.data import Batch, synthetic_batch
-from mindllm.rehearsal.comparison import STEPS, Outcome, trial_args
+from mindllm.rehearsal.comparison import STEPS, StepSnapshot, trial_args
 from mindllm.result import Finding
 from mindllm.spec.architecture import Architecture
 
@@ -27,7 +26,7 @@ Done = TypeVar("Done")
 
 @dataclass(frozen=True)
 class RankTrial:
-    steps: list[Outcome]
+    steps: list[StepSnapshot]
     skipped_overflow: bool
     """Whether this rank reported the forced overflow, and kept its state."""
     peak_bytes: int
@@ -56,9 +55,7 @@ def _run_processes(workers: int, arguments: list[str], log_dir: Path) -> None:
     if workers == 1:
         launch.run_alone(arguments, log_dir)
         return
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch.run_workers(launch.Cluster(workers, master_port=port), arguments, log_dir)
+    launch.run_workers(launch.Cluster(workers, master_port=host.free_port()), arguments, log_dir)
 
 
 def work() -> None:
@@ -87,8 +84,8 @@ def _train(config: Config, world: runtime.World, arch: Architecture, keep_state:
     # The step after the overflow shows whether it left anything in an accumulator.
     feeds = engine.prefetch([*batches[:-1], (STEPS, _overflowing(last) if world.dp_rank == 0 else last), batches[-1]])
 
-    def step(controls: StepArgs) -> Outcome:
-        return Outcome(engine.step(next(feeds), controls), list(engine.state_dict()) if keep_state else [])
+    def step(controls: StepArgs) -> StepSnapshot:
+        return StepSnapshot(engine.step(next(feeds), controls), list(engine.state_dict()) if keep_state else [])
 
     steps = [step(trial_args(config, number)) for number in range(1, STEPS)]
     forced = step(StepArgs(STEPS, 1e-3, 2.0**20, STEPS - 1))

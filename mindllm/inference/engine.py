@@ -11,7 +11,7 @@ from mindspore import Tensor, ops
 
 from mindllm import console
 from mindllm.config.schema import Config
-from mindllm.data import Batch, Dataset
+from mindllm.data import Dataset
 from mindllm.inference.evaluation import Evaluator
 from mindllm.inference.generation import Generator, Prediction, Tokens
 from mindllm.inference.tasks import ScoredRow, Scores
@@ -49,10 +49,6 @@ class InferenceEngine:
         assign(self._ctx.parameters, self._unread)
         return scoring()
 
-    def logprobs(self, batch: Batch) -> np.ndarray:
-        """Of each label, as [rows, seq], and 0 where there is none. Every rank passes and gets all the rows."""
-        return -self._evaluator.token_scores(batch, self._ready(TokenScores(self._ctx.mesh.pp)))[..., 0]
-
     def generator(self, prompts: int, context: int) -> Generator:
         """For about this many prompts, each of which fits `context` with its reply."""
         settings = self._config.generation
@@ -67,8 +63,8 @@ class InferenceEngine:
             graphs.start()
             assign(self._ctx.parameters, self._unread)
         rope = self._spec.blocks[0].attention.rope
-        unscaled = rope.positions if rope and rope.is_dynamic else context
-        return Generator(graphs, slots, context, settings, self._config.seed, unscaled)
+        original_positions = rope.positions if rope and rope.is_dynamic else context
+        return Generator(graphs, slots, context, settings, self._config.seed, original_positions)
 
     def _ready(self, objective: TokenScores) -> TokenScores:
         self._evaluator.cells(objective)

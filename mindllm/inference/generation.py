@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from mindllm.inference.sampling import Logprobs, choose, takes_likeliest
 
 # A prompt is read in pieces of these widths, each for as long as more than so many tokens are left. The rest goes in a
 # token at a time, beside the other slots' replies. So three graphs serve every length.
-PIECES = {256: 192, 32: 8}
+PREFILL_CHUNKS = {256: 192, 32: 8}
 
 
 class Tokens(NamedTuple):
@@ -76,11 +77,11 @@ class Generator:
         context: int,
         settings: GenerationConfig,
         seed: int,
-        unscaled: float = math.inf,
+        original_positions: float = math.inf,
     ) -> None:
-        """Past `unscaled` tokens, the keys in the cache depend on the length, as they do under dynamic RoPE."""
+        """Past `original_positions`, the keys in the cache depend on the length, as they do under dynamic RoPE."""
         self.slots, self.context = slots, context
-        self._predict, self._settings, self._unscaled = predict, settings, unscaled
+        self._predict, self._settings, self._original_positions = predict, settings, original_positions
         self._seeds = ([seed, number] for number in itertools.count())
         self._requests: dict[int, _Request] = {}  # by slot, oldest first
         self._cached: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
@@ -93,14 +94,14 @@ class Generator:
     def warm_up(self) -> None:
         """Compiles every graph now, and two of fewer rows, so that a few requests do not pay for all the slots."""
         self._row_counts = sorted({1, -(-self.slots // 2), self.slots})
-        pieces = [(1, width) for width in PIECES if width <= self.context]
+        pieces = [(1, width) for width in PREFILL_CHUNKS if width <= self.context]
         for rows, width in [*((count, 1) for count in self._row_counts), *pieces]:
             self._advance(range(rows), width)
 
     def submit(self, prompt: list[int], params: SamplingParams) -> int:
         """Takes the free slot that holds the most of the prompt, and gives its number. The reply must have room."""
         shared = {
-            slot: _shared_start(cached, prompt[:-1]) * (max(len(prompt), len(cached)) <= self._unscaled)
+            slot: _shared_prefix(cached, prompt[:-1]) * (max(len(prompt), len(cached)) <= self._original_positions)
             for slot, cached in enumerate(self._cached)
             if slot not in self._requests
         }
@@ -118,7 +119,7 @@ class Generator:
         """One call of a graph: a piece of the oldest prompt that needs one, or else a token of every request."""
         for slot, request in self._requests.items():
             left = 0 if request.params.echoes else len(request.tokens) - len(self._cached[slot])
-            if widths := [width for width, least in PIECES.items() if left > least and width <= self.context]:
+            if widths := [width for width, least in PREFILL_CHUNKS.items() if left > least and width <= self.context]:
                 return self._advance([slot], widths[0])
         rows = next(count for count in self._row_counts if count >= self.running)
         busy_first = sorted(range(self.slots), key=lambda slot: slot not in self._requests)
@@ -135,16 +136,16 @@ class Generator:
                 return
             yield from ((indices[event.slot], event) for event in self.step())
 
-    def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, int]]:
-        """The same for prompts that share the generator's own settings, and of the events only the tokens."""
+    def stream(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> Iterator[tuple[int, TokenEvent]]:
+        """The same for prompts that share the generator's own settings."""
         params = SamplingParams(self._settings, stop_ids)
-        return ((index, event.token) for index, event in self.run((prompt, params) for prompt in prompts))
+        return self.run((prompt, params) for prompt in prompts)
 
     def replies(self, prompts: Sequence[list[int]], stop_ids: Container[int]) -> list[list[int]]:
         """The new tokens of any number of prompts, each up to and including its stop token."""
         replies: list[list[int]] = [[] for _ in prompts]
-        for index, token in self.stream(prompts, stop_ids):
-            replies[index].append(token)
+        for index, event in self.stream(prompts, stop_ids):
+            replies[index].append(event.token)
         return replies
 
     def _advance(self, slots: Sequence[int], width: int) -> list[TokenEvent]:
@@ -187,5 +188,5 @@ class Generator:
         return TokenEvent(slot, token, finished, logprobs)
 
 
-def _shared_start(first: list[int], second: list[int]) -> int:
-    return sum(itertools.takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))
+def _shared_prefix(first: list[int], second: list[int]) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from mindllm.data.formats.conversations import Conversation, Turn, read_conversa
 from mindllm.data.formats.fields import BadRecord, RecordFields
 from mindllm.errors import UserError
 from mindllm.formats.companions import Prompting
-from mindllm.inference.generation import PIECES, Generator
+from mindllm.inference.generation import PREFILL_CHUNKS, Generator
 from mindllm.inference.replies import Reply
 from mindllm.spec.architecture import Architecture
 
@@ -46,7 +47,7 @@ class Prompter:
 
     def encode(self, prompt: Prompt, name: str, earlier: Conversation = _NOTHING_SAID) -> list[int]:
         if self._format:
-            return self._opening(extended(earlier, prompt, name), name)
+            return self._opening(with_messages(earlier, prompt, name), name)
         assert isinstance(prompt, str)
         _check_text(prompt, name, is_turn=False)
         ids = (self.tokenizer.encode_special if self._parses_special else self.tokenizer.encode)(prompt)
@@ -75,10 +76,12 @@ class Prompter:
                 f"positions leave room for {max(self._positions - new_tokens, 0)}. "
                 "Shorten it, or lower --max-new-tokens."
             )
-        return min(-(-(length + new_tokens) // min(PIECES)) * min(PIECES), self._positions)
+        return min(-(-(length + new_tokens) // min(PREFILL_CHUNKS)) * min(PREFILL_CHUNKS), self._positions)
 
-    def decode(self, ids: Iterable[int], after: Sequence[int] = ()) -> str:
-        return self.tokenizer.decode_after(list(after), [id_ for id_ in ids if id_ not in self.stop_ids])
+    def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> str:
+        """Outside a chat the text continues `prompt`, and so may begin with a space."""
+        before = [] if self._format else list(prompt)
+        return self.tokenizer.decode_after(before, [id_ for id_ in ids if id_ not in self.stop_ids])
 
     def outputs(self, generator: Generator, prompts: Sequence[list[int]], write: Write | None = None) -> list[Output]:
         """With `write`, the prompts go one at a time, and it gets each reply piece by piece, then a line end."""
@@ -87,7 +90,7 @@ class Prompter:
         else:
             with console.phase("Generating", announce=False):
                 replies = generator.replies(prompts, self.stop_ids)
-        return [{"text": self.decode(ids), "token_ids": ids} for ids in replies]
+        return [{"text": self.decode(ids, at), "token_ids": ids} for at, ids in zip(prompts, replies, strict=True)]
 
     def converse(
         self, generator: Generator, said: Conversation, messages: Iterable[str | Message], write: Write | None
@@ -95,7 +98,7 @@ class Prompter:
         """A reply to each text, and one to the messages that end the input. Old turns are forgotten for room."""
         room = generator.context - self._settings.max_new_tokens
         for prompt in _prompts(messages):
-            asked = extended(said, prompt, "The message")
+            asked = with_messages(said, prompt, "The message")
             kept = asked.turns[: asked.turns[0].role == "system"]
             starts = [at for at, turn in enumerate(asked.turns) if turn.role == "user"][1:]
             for turns in (asked.turns, *(kept + asked.turns[at:] for at in starts)):
@@ -111,20 +114,19 @@ class Prompter:
             yield output
 
     def _streamed(self, generator: Generator, prompt: list[int], write: Write) -> list[int]:
-        reply = Reply(self.decode)
-        for _, token in generator.stream([prompt], self.stop_ids):
-            if text := reply.add(token):
+        reply = Reply(partial(self.decode, prompt=prompt))
+        for _, event in generator.stream([prompt], self.stop_ids):
+            if text := reply.add(event.token, event.finished) + "\n" * event.finished:
                 write(text)
-        write(self.decode(reply.ids)[len(reply.text) :] + "\n")
         return reply.ids
 
 
-def opened(system: str | None, tools: Sequence[Message]) -> Conversation:
+def new_conversation(system: str | None, tools: Sequence[Message]) -> Conversation:
     """What precedes the first message."""
     return _read({"messages": [], "system": system, "tools": list(tools)}, "The system prompt or a tool")
 
 
-def extended(conversation: Conversation, prompt: Prompt, name: str) -> Conversation:
+def with_messages(conversation: Conversation, prompt: Prompt, name: str) -> Conversation:
     if isinstance(prompt, str):
         _check_text(prompt, name, is_turn=True)
     turns = [Turn("user", prompt)] if isinstance(prompt, str) else _read({"messages": list(prompt)}, name).turns

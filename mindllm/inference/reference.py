@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from mindllm.errors import RunError, UserError
 from mindllm.formats.weights import fingerprint
 from mindllm.inference.tasks import ScoredRow
 from mindllm.runtime.world import World
+from mindllm.spec.architecture import NOT_EXPORTED
 
 logger = logging.getLogger(__name__)
 
@@ -67,9 +69,8 @@ class Reference:
     def _path(self, rows: Dataset) -> Path:
         """Named after all that decides the values, but for the layout, which changes only their rounding."""
         model = self._config.model.model_dump(mode="json", exclude_defaults=True, exclude={"weights", "strategy"})
-        key = repr([self.fingerprint, rows.fingerprint, self._config.train.precision, sorted(model.items())])
-        name = f"reference-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz"
-        return storage.local_path(self._config.output_dir) / "data" / name
+        key = _digest([self.fingerprint, rows.fingerprint, self._config.train.precision, sorted(model.items())])
+        return storage.local_path(self._config.output_dir) / "data" / f"reference-{key}.npz"
 
     def _check_start(self) -> None:
         if self._own_fingerprint != self.fingerprint:
@@ -84,4 +85,14 @@ class Reference:
 
     @cached_property
     def _own_fingerprint(self) -> str:
-        return fingerprint(self.start.weights, self.start.architecture, with_adapter=True)
+        """With the choices that a `config.json` can change while the tensors stay, such as RoPE's base."""
+        arch = self.start.architecture
+        defaults = {it.name: it.default for it in fields(arch) if it.name not in NOT_EXPORTED}
+        choices = [
+            (name, value) for name in sorted(defaults) if (value := getattr(arch.bare(), name)) != defaults[name]
+        ]
+        return _digest([fingerprint(self.start.weights, arch, with_adapter=True), choices])
+
+
+def _digest(parts: list[object]) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -7,6 +7,8 @@ import numpy as np
 
 from mindllm.config.model import GenerationConfig
 
+SAMPLING_KEYS = {"temperature", "top_k", "top_p", "repetition_penalty"}
+
 
 class Logprobs(NamedTuple):
     """The model's own, before any temperature or penalty."""

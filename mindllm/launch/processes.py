@@ -50,7 +50,7 @@ class Workers(ExitStack):
     def __init__(self, cluster: Cluster, attempt: Attempt, log_dir: Path) -> None:
         super().__init__()
         self._cluster, self._attempt, self._log_dir = cluster, attempt, log_dir
-        self._roll = Path(attempt.folder, "roll")
+        self._pid_dir = Path(attempt.folder, "roll")
         self._running: dict[str, int] = {}  # process ids, by name
         self._ended: dict[str, Outcome] = {}
         self._heartbeats: dict[int, Heartbeat] = {}
@@ -65,9 +65,9 @@ class Workers(ExitStack):
         self.enter_context(_forwarding_signals(self._running, self.asked_to_stop))
         try:
             with console.phase(f"Starting {len(self._cluster.local_ranks)} workers, with logs in {self._log_dir}"):
-                self._roll.mkdir(parents=True)
+                self._pid_dir.mkdir(parents=True)
                 self._run_msrun(arguments)
-                self._call_roll()
+                self._wait_for_pids()
             first = log_of(self._log_dir, str(self._cluster.local_ranks[0]))
             self._shown = self.enter_context(first.open(encoding="utf-8", errors="replace"))
         except (OSError, RunError) as error:
@@ -104,7 +104,7 @@ class Workers(ExitStack):
         log, is_asked = log_of(self._log_dir, name), self.asked_to_stop.is_set()
         if not status:
             self._ended[name] = Outcome(kind="finished", exit_code=0)
-        elif status in _STOPPED and SAVED in _last_words(log):  # The request may have gone to a rank, or another node.
+        elif status in _STOPPED and SAVED in _log_tail(log):  # The request may have gone to a rank, or another node.
             self._ended[name] = Outcome(kind="stopped", exit_code=status, cause=_WERE_STOPPED)
         elif status in _STOPPED and is_asked:  # The others may still be saving.
             self._ended[name] = failure(name, status, log)
@@ -120,7 +120,7 @@ class Workers(ExitStack):
         log = self._log_dir / f"msrun_{self._cluster.node_rank}.log"
         with log.open("wb") as file:
             status = subprocess.call(
-                [*msrun, *worker, str(self._roll), sys.executable, *arguments],
+                [*msrun, *worker, str(self._pid_dir), sys.executable, *arguments],
                 env=environment() | self._attempt.environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -128,24 +128,24 @@ class Workers(ExitStack):
                 start_new_session=True,  # Ctrl-C must not reach the scheduler while the workers save.
             )
         if status:
-            raise RunError(f"msrun could not start the workers. The end of {log}:\n{_last_words(log)}")
+            raise RunError(f"msrun could not start the workers. The end of {log}:\n{_log_tail(log)}")
 
-    def _call_roll(self) -> None:
+    def _wait_for_pids(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while missing := [name for name in names(self._cluster) if name not in self._running]:
             if time.monotonic() > deadline:
                 log = log_of(self._log_dir, missing[0])
                 raise RunError(f"A process did not start within {_START_SECONDS} s. See {log}.")
             time.sleep(POLL_SECONDS)
-            self._read_roll()
+            self._read_pids()
 
-    def _read_roll(self) -> None:
-        for entry in list(self._roll.glob("*")):
+    def _read_pids(self) -> None:
+        for entry in list(self._pid_dir.glob("*")):
             self._running[entry.stem] = int(entry.suffix[1:])
             entry.rmdir()
 
     def _kill_all(self) -> None:
-        self._read_roll()  # msrun may have failed halfway.
+        self._read_pids()  # msrun may have failed halfway.
         _kill(list(self._running.values()))
         shutil.rmtree(self._attempt.folder, ignore_errors=True)
 
@@ -160,7 +160,7 @@ def failure(name: str, status: int, log: Path) -> Outcome:
         kind="failed",
         exit_code=status if status > 0 else 128 - status,
         cause=f"{who(name)} ended first, with {how}.{_SENDERS.get(status, '')}",
-        evidence=f" The end of {log}:\n{_last_words(log)}",
+        evidence=f" The end of {log}:\n{_log_tail(log)}",
     )
 
 
@@ -230,7 +230,7 @@ def _forwarding_signals(running: dict[str, int], asked: threading.Event) -> Iter
             signal.signal(number, handler)
 
 
-def _last_words(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     """The last traceback of a log, whole, or else its last lines."""
     try:
         with log.open("rb") as file:

@@ -12,7 +12,7 @@ import time
 PR_SET_PDEATHSIG = 1
 
 
-def main(launcher: int, node: int, roll: str, command: "list[str]") -> None:
+def main(launcher: int, node: int, pid_dir: str, command: "list[str]") -> None:
     name = "scheduler" if os.environ["MS_ROLE"] == "MS_SCHED" else os.environ["RANK_ID"]
     if name == "scheduler" and node:  # msrun gives one to every node on the master's machine.
         return
@@ -23,7 +23,7 @@ def main(launcher: int, node: int, roll: str, command: "list[str]") -> None:
     # A batch system may signal every process, and the ranks need the scheduler until they have saved.
     if name == "scheduler":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.mkdir(os.path.join(roll, f"{name}.{os.getpid()}"))
+    os.mkdir(os.path.join(pid_dir, f"{name}.{os.getpid()}"))
     os.execv(command[0], command)
 
 

@@ -79,7 +79,8 @@ class DotProductAttention(Layer):
 class FlashAttention(Layer):
     """The same result from Ascend's fused kernel, which needs no transposes and saves no scores.
 
-    For packed samples it takes [tokens, heads, head_dim] (TND), and where each sample ends.
+    For packed samples it takes [tokens, heads, head_dim] (TND), and where each sample ends. Unused ends make empty
+    samples, which CANN's manual allows and MindSpore's docstring does not: `mindllm doctor` tries them.
     """
 
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
@@ -110,7 +111,7 @@ class FlashAttention(Layer):
         return self.kernel(q, k, v, masks[1], None, None, masks[0], None, None, None)[3]
 
 
-class WholeRows(Layer):
+class ContextParallelAttention(Layer):
     """Gives `core` whole rows. Under cp, Ulysses' all-to-all trades some tokens of all heads for all tokens of some.
 
     Where the heads run out, a rank keeps its share of the queries, and gathers the keys and values.
@@ -138,8 +139,8 @@ def core_attention(spec: CoreAttentionSpec, ctx: BuildContext, prefix: str) -> L
         core = FlashDecoding(spec, ctx) if ctx.kernels.flash_decoding else DotProductAttention(spec, ctx, prefix)
         return CachedAttention(core, ctx, prefix)
     if ctx.kernels.flash_attention:
-        return WholeRows(FlashAttention(spec, ctx), ctx)
-    return WholeRows(DotProductAttention(spec, ctx.recomputed("selective"), prefix), ctx)
+        return ContextParallelAttention(FlashAttention(spec, ctx), ctx)
+    return ContextParallelAttention(DotProductAttention(spec, ctx.recomputed("selective"), prefix), ctx)
 
 
 class SeparateQKV(Layer):

@@ -73,7 +73,7 @@ class FlashMasks(Layer):
         return mask, None if self.alibi is None else ops.cast(self.alibi(mask_input), self.dtype)
 
 
-class SampleEnds(Layer):
+class CuSeqlens(Layer):
     """For flash attention over packed samples: its causal mask, and where each of a rank's samples ends."""
 
     def __init__(self, spec: CoreAttentionSpec, ctx: BuildContext) -> None:
@@ -91,4 +91,4 @@ def causal_mask() -> Tensor:
 def build_masks(spec: CoreAttentionSpec, ctx: BuildContext) -> Layer:
     if not ctx.kernels.flash_attention:
         return AdditiveMasks(spec, ctx)
-    return (SampleEnds if ctx.kernels.varlen_attention else FlashMasks)(spec, ctx)
+    return (CuSeqlens if ctx.kernels.varlen_attention else FlashMasks)(spec, ctx)

@@ -47,9 +47,14 @@ def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
         issues.append(("train.precision", f"the {chip.name} {lack}; choose fp16"))
     if chip.first_generation and (config.ascend.collective_timeout or 0) > 17_340:
         issues.append(("ascend.collective_timeout", f"on the {chip.name}, HCCL takes at most 17,340 s; lower it"))
+    has_mc2 = chip.soc_name.startswith("Ascend910B") and config.parallel.mp in (2, 4, 8)
+    if config.ascend.mc2 and config.parallel.mp > 1 and not has_mc2:
+        issues.append(
+            ("ascend.mc2", "CANN has all its kernels only on a 910B, for an mp of 2, 4 or 8; set it to false")
+        )
     rows, length = config.train.global_batch // config.parallel.dp, config.data.seq_length
     size = rows * length * (_BYTES_A_TOKEN + _BYTES_FOR_DPO * bool(config.dpo) + length * (config.data.mask == "tril"))
-    if trains and config.ascend.sink and config.train.mode == "graph" and size > _LARGEST_QUEUED_BATCH:
+    if trains and config.sinks and size > _LARGEST_QUEUED_BATCH:
         cause = f"a rank's {rows} rows take {size / 2**20:,.0f} MiB a step, and the card's data queue carries 256"
         if config.data.mask == "tril":
             issues.append(("data.mask", f"with their masks, {cause}; set `mask: segments`, which trains the same"))

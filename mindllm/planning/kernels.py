@@ -114,6 +114,6 @@ def execution(config: Config, arch: Architecture, chip: Chip | None) -> Executio
         loss_chunks=config.parallel.loss_chunks or 1,
         micro_batches=config.accumulation,
         has_accumulators=config.has_accumulators,
-        shard_accumulators=config.parallel.shard_accumulators and config.accumulation > 1,
+        shard_accumulators=config.shards_accumulators,
     )
     return replace(run, kernels=choose_kernels(run, arch, chip, config.ascend.fused))

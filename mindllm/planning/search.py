@@ -7,7 +7,7 @@ from functools import cached_property
 
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
-from mindllm.config.section import MAX_CARDS
+from mindllm.config.section import MAX_CARDS, changed
 from mindllm.mesh import Mesh
 from mindllm.planning.checks import check_split, divisors, ep_ranks, is_partitionable
 from mindllm.planning.chips import Chip
@@ -53,8 +53,7 @@ class Layout:
 
 
 def with_layout(config: Config, parallel: ParallelConfig, micro_batch: int | None) -> Config:
-    train = config.train.model_copy(update={"micro_batch": micro_batch})
-    return config.model_copy(update={"parallel": parallel, "train": train})
+    return changed(config, parallel=parallel, train={"micro_batch": micro_batch})
 
 
 def with_loss_chunks(config: Config, arch: Architecture, chip: Chip | None) -> Config:
@@ -62,7 +61,7 @@ def with_loss_chunks(config: Config, arch: Architecture, chip: Chip | None) -> C
     if config.parallel.loss_chunks or chip is None:
         return config
     chunks = Planner(config, arch, chip).estimate(config).run.loss_chunks
-    return config.model_copy(update={"parallel": config.parallel.model_copy(update={"loss_chunks": chunks})})
+    return changed(config, parallel={"loss_chunks": chunks})
 
 
 class Planner:

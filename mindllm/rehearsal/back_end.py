@@ -10,11 +10,11 @@ from pathlib import Path
 
 from mindllm import virtual
 from mindllm.config.schema import Config
+from mindllm.config.section import changed
 from mindllm.data import synthetic_batch
 from mindllm.planning.chips import find_chip
 from mindllm.rehearsal.compiler import CompiledRank, compiler_environment, step_graph
-from mindllm.rehearsal.processes import run_apart
-from mindllm.rehearsal.shrink import changed
+from mindllm.rehearsal.processes import run_in_subprocesses
 from mindllm.runtime import setup
 from mindllm.spec.architecture import Architecture
 from mindllm.training.step_io import StepArgs
@@ -64,7 +64,7 @@ def run_rank(config: Config, arch: Architecture, rank: int, out: Path | None = N
     config = changed(config, device="ascend", ascend=plain | {"max_memory_gb": POOL_GIB})
     with tempfile.TemporaryDirectory(prefix="mindllm-") as folder:
         task = partial(_run_steps, config, arch, rank, out.resolve() if out else None, Path(folder))
-        return run_apart({f"running rank {rank}": task}, roomy_card(config, Path(folder)))[0]
+        return run_in_subprocesses({f"running rank {rank}": task}, roomy_card(config, Path(folder)))[0]
 
 
 def _run_steps(

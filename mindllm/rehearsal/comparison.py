@@ -10,10 +10,10 @@ import numpy as np
 from mindllm.checkpoint import InitialWeights
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
+from mindllm.config.section import changed
 from mindllm.config.training import OptimizerConfig
 from mindllm.data import Batch, synthetic_batch
-from mindllm.rehearsal.processes import run_apart
-from mindllm.rehearsal.shrink import changed
+from mindllm.rehearsal.processes import run_in_subprocesses
 from mindllm.runtime.setup import start
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.params import FIRST_MOMENT, WEIGHTS, Region, TensorSlice, TensorSource
@@ -26,7 +26,7 @@ BOUNDS = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 2e-2), "bf16": (4e-2, 1.6e-1)}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepSnapshot:
     """One step's result on one rank, and the state that it left there."""
 
     result: StepResult
@@ -34,8 +34,8 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Reference:
-    steps: list[Outcome]
+class Baseline:
+    steps: list[StepSnapshot]
     evaluation: float  # of the trained weights
 
 
@@ -59,12 +59,12 @@ def evaluation_batches(config: Config, arch: Architecture) -> list[Batch]:
     return [batch.take(slice(config.parallel.pp * config.micro_batch)) for batch in trial_batches(config, arch, 0)]
 
 
-def one_device(config: Config, arch: Architecture) -> Reference:
+def one_device(config: Config, arch: Architecture) -> Baseline:
     """Runs the trial with MindSpore's CPU kernels, in a process of its own."""
-    return run_apart({"the run on one CPU device": partial(_run, config, arch)})[0]
+    return run_in_subprocesses({"the run on one CPU device": partial(_run, config, arch)})[0]
 
 
-def _run(config: Config, arch: Architecture) -> Reference:
+def _run(config: Config, arch: Architecture) -> Baseline:
     from mindllm.training.engine import TrainEngine
 
     rows = config.micro_batch
@@ -75,13 +75,13 @@ def _run(config: Config, arch: Architecture) -> Reference:
     engine.load(InitialWeights(arch, config.seed))
     batches: Iterable[tuple[int, Batch]] = ((n, trial_batches(single, arch, n)[0]) for n in range(1, STEPS + 1))
     steps = [
-        Outcome(engine.step(feed, trial_args(single, step)), list(engine.state_dict()))
+        StepSnapshot(engine.step(feed, trial_args(single, step)), list(engine.state_dict()))
         for step, feed in enumerate(engine.prefetch(batches), 1)
     ]
     starts = range(0, config.parallel.pp * rows, rows)
     held_out = [batch.take(slice(at, at + rows)) for batch in evaluation_batches(config, arch) for at in starts]
     losses = [float(engine.evaluator.run(batch)) for batch in held_out]
-    return Reference(steps, float(np.sum(losses)))
+    return Baseline(steps, float(np.sum(losses)))
 
 
 def relative_difference(value: float, expected: float) -> float:
@@ -96,7 +96,7 @@ class Comparison:
         self._moments: dict[tuple[int | None, str], np.ndarray] = {}
         self.largest = {"loss": 0.0, "gradient norm": 0.0, "gradient": 0.0, "weight": 0.0}
 
-    def differences(self, ranks: Sequence[Outcome], expected: Outcome) -> list[str]:
+    def differences(self, ranks: Sequence[StepSnapshot], expected: StepSnapshot) -> list[str]:
         """What is out of bounds after one more step: of each kind, the first that differs."""
         found: dict[str, str] = {}
 
@@ -130,7 +130,7 @@ class Comparison:
                 note(kind, difference, message)
         return [found[kind] for kind in self.largest if kind in found]
 
-    def _tensors(self, rank: int | None, outcome: Outcome) -> Iterator[tuple[str, str, Region, np.ndarray]]:
+    def _tensors(self, rank: int | None, outcome: StepSnapshot) -> Iterator[tuple[str, str, Region, np.ndarray]]:
         beta, clip_norm = self._optimizer.betas[0], self._optimizer.clip_norm
         unclip = max(outcome.result.grad_norm / clip_norm, 1) if clip_norm else 1
         for tensor in outcome.slices:

@@ -12,7 +12,7 @@ from mindllm.config.schema import Config
 from mindllm.errors import RunError
 from mindllm.planning.chips import Chip, find_chip
 from mindllm.rehearsal.graph import Graph, from_mindir
-from mindllm.rehearsal.processes import run_apart
+from mindllm.rehearsal.processes import run_in_subprocesses
 from mindllm.runtime.setup import join, set_mode
 from mindllm.runtime.world import World
 from mindllm.spec.architecture import Architecture
@@ -45,7 +45,7 @@ def on_simulated_ranks(
 ) -> list[Compiled]:
     """What `work` returns on each rank, in a process of its own that can compile for Ascend but not run."""
     tasks = {f"compiling rank {rank}": partial(_as_rank, config, rank, work) for rank in ranks}
-    return run_apart(tasks, compiler_environment(find_chip(config.chip)), at_once)
+    return run_in_subprocesses(tasks, compiler_environment(find_chip(config.chip)), at_once)
 
 
 def compiler_environment(chip: Chip, trace: Path | None = None, *, checks: bool = True) -> dict[str, str]:

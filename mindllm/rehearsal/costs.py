@@ -7,6 +7,7 @@ from typing import Any
 
 from mindllm import console, host, storage
 from mindllm.config.schema import Config
+from mindllm.config.section import changed
 from mindllm.errors import RunError, UserError, counted
 from mindllm.mesh import Mesh
 from mindllm.planning.chips import find_chip
@@ -18,7 +19,7 @@ from mindllm.rehearsal.back_end import BackEndCost, run_rank, why_no_cards
 from mindllm.rehearsal.compiler import CompiledRank, compile_ranks
 from mindllm.rehearsal.counts import GraphCounts, count, peak_memory, unroll
 from mindllm.rehearsal.replay import check_graph
-from mindllm.rehearsal.shrink import changed, describe
+from mindllm.rehearsal.shrink import describe
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.cost import OpCounts
 

@@ -10,11 +10,11 @@ import numpy as np
 from mindllm.errors import RunError
 from mindllm.rehearsal.graph import Function, Graph, Node, TensorType
 from mindllm.rehearsal.operators import ATTRIBUTES, OPERATORS, VIEWS
+from mindllm.spec.execution import FP16_MAX
 
 COMMUNICATION = ("AllGather", "AllReduce", "AlltoAll", "AlltoAllV", "ReduceScatter", "Send", "Receive")
 
 _CONTROL = ("call", "Partial", "Switch", "GetNext", "NPUGetFloatStatusV2")
-_LARGEST = 65504.0  # where fp16 saturates
 
 
 class ReplayError(RunError):
@@ -117,7 +117,7 @@ class Interpreter:
             )
         if self._saturates and node.operator not in VIEWS and not np.isfinite(array).all():
             self._overflowed = True
-            array = np.nan_to_num(array, posinf=_LARGEST, neginf=-_LARGEST)
+            array = np.nan_to_num(array, posinf=FP16_MAX, neginf=-FP16_MAX)
         return array
 
     @staticmethod

@@ -6,7 +6,6 @@ The job has the user's settings, on weights, a tokenizer and text of our making.
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import numpy as np
 import psutil
 import tokenizers
 
-from mindllm import checkpoint, console, virtual
+from mindllm import checkpoint, console, host, virtual
 from mindllm.checkpoint.native import saved_tensors
 from mindllm.config import Config, dump_config
 from mindllm.errors import RunError, counted
@@ -101,8 +100,7 @@ def _run_all(job: Config, folder: Path) -> None:
         _mindllm(folder, [*on_cpu, "output_dir=cpu"], {})
     # MindSpore's runtime keeps parameters in one of two ways, by the size of the host. Each launch takes one.
     for steps, verb, mode in zip(SAVED_STEPS, ("Launching", "Resuming"), ("false", "true"), strict=True):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            master = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
+        master = ["--master-addr=127.0.0.1", f"--master-port={host.free_port()}"]
         cards = virtual.environment(find_chip(job.chip), job.parallel.cards)
         cards["MS_DEV_RUNTIME_CONF"] = f"input_optimize:{mode}"
         with console.phase(f"{verb} on {counted(job.parallel.cards, 'virtual card')}"):

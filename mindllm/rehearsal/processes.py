@@ -25,7 +25,7 @@ _JOB_VARIABLES = re.compile(r"RANK_|DEVICE_ID|ASCEND_RT_VISIBLE_DEVICES|MS_(ROLE
 _LOG_LINES, _MESSAGE_LINES = 30, 12
 
 
-def run_apart(
+def run_in_subprocesses(
     tasks: Mapping[str, Callable[[], Key]], environment: Mapping[str, str] = {}, at_once: int | None = None
 ) -> list[Key]:
     """The result of each task, by its description. Tasks and results are pickled, in a folder of our own."""

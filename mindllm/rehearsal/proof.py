@@ -19,9 +19,9 @@ from mindllm.rehearsal.back_end import why_no_cards
 from mindllm.rehearsal.comparison import (
     STEPS,
     TOLERANCE,
+    Baseline,
     Comparison,
-    Outcome,
-    Reference,
+    StepSnapshot,
     evaluation_batches,
     for_comparison,
     one_device,
@@ -136,7 +136,7 @@ def _check_size(config: Config, arch: Architecture) -> None:
 
 
 def replay(
-    config: Config, arch: Architecture, compiled: list[CompiledRank], reference: Reference, notes: list[str]
+    config: Config, arch: Architecture, compiled: list[CompiledRank], reference: Baseline, notes: list[str]
 ) -> Rehearsal:
     comparison, failure = Comparison(config.optimizer), None
     try:
@@ -147,7 +147,7 @@ def replay(
 
 
 def _put_through_trial(
-    cluster: ReplayedRanks, config: Config, arch: Architecture, reference: Reference, comparison: Comparison
+    cluster: ReplayedRanks, config: Config, arch: Architecture, reference: Baseline, comparison: Comparison
 ) -> None:
     cluster.load(InitialWeights(arch, config.seed))
     for step, expected in enumerate(reference.steps, 1):
@@ -155,7 +155,7 @@ def _put_through_trial(
             _force_overflow(cluster, config, arch, step)
         results = cluster.step(trial_batches(config, arch, step), trial_args(config, step))
         outcomes = [
-            Outcome(result, list(cluster.state_dict(rank, replicas=True))) for rank, result in enumerate(results)
+            StepSnapshot(result, list(cluster.state_dict(rank, replicas=True))) for rank, result in enumerate(results)
         ]
         differences = comparison.differences(outcomes, expected)
         if any(result.tokens != expected.result.tokens for result in results):

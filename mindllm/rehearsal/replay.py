@@ -41,7 +41,7 @@ class ReplayedRanks:
             for graph in (rank.step, *rank.evaluation):
                 check_graph(rank, graph)
             reads = sum(node.operator == "GetNext" for node in rank.step.nodes())
-            if config.ascend.sink and config.train.mode == "graph" and reads != 1:
+            if config.sinks and reads != 1:
                 raise ReplayError(f"rank {rank.world.rank} would read its data queue {reads} times a step, and so hang")
         self.ios = [StepIO(config, arch, rank.world) for rank in self.compiled]
         self.interpreters = [Interpreter(rank.world.rank, rank.world.saturates) for rank in self.compiled]

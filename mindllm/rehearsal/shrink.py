@@ -3,12 +3,11 @@
 import itertools
 import math
 from dataclasses import replace
-from typing import Any, TypeVar
-
-from pydantic import BaseModel
+from typing import Any
 
 from mindllm.config.cluster import FusedConfig, ParallelConfig
 from mindllm.config.schema import Config
+from mindllm.config.section import changed
 from mindllm.errors import counted
 from mindllm.mesh import Mesh
 from mindllm.planning.checks import ep_ranks, is_partitionable
@@ -20,16 +19,8 @@ from mindllm.spec.decoder import decoder_spec
 from mindllm.spec.execution import ALIBI_ROWS
 from mindllm.spec.placement import padded_vocab
 
-Settings = TypeVar("Settings", bound=BaseModel)
-
 MAX_CARDS = 24  # each rank takes seconds to compile
 _SHRUNK_CARDS = 16
-
-
-def changed(settings: Settings, **changes: Any) -> Settings:
-    """A copy with other values. A dict changes the keys of a block."""
-    blocks = {key: changed(getattr(settings, key), **new) for key, new in changes.items() if isinstance(new, dict)}
-    return settings.model_copy(update=changes | blocks)
 
 
 def shrink(config: Config, arch: Architecture, max_cards: int = MAX_CARDS) -> tuple[Config, Architecture, list[str]]:

@@ -16,7 +16,7 @@ def configure_overlap(config: Config) -> None:
 
     level = _FORWARD_AND_BACKWARD if config.ascend.mc2 else 0
     _switch(computation_allgather_overlap=True, computation_communication_fusion_level=level)
-    if config.parallel.shard_accumulators and config.accumulation > 1:
+    if config.shards_accumulators:
         # The default order waits for no reduction until it must, and so holds a whole model's gradients in fp32.
         ms.set_context(exec_order="dfs")
 

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -119,9 +118,7 @@ def communicate_alone(rank: int, size: int) -> None:
     from mindspore.mint import distributed
 
     os.environ.update(RANK_SIZE=str(size), RANK_ID=str(rank))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    store = distributed.TCPStore(*address, world_size=size, is_master=True, wait_for_workers=False)
+    store = distributed.TCPStore("127.0.0.1", host.free_port(), world_size=size, is_master=True, wait_for_workers=False)
     distributed.init_process_group(store=store, world_size=size, rank=rank)
 
 
@@ -151,7 +148,7 @@ def join(config: Config, rank: int, size: int, chip: Chip | None) -> World:
 
         if not is_partitionable(size):
             raise UserError(f"parallel: {card_count_issue(config.parallel)}")
-        configure_partitioner(world.mesh(config), rank, config.parallel.shard_accumulators and config.accumulation > 1)
+        configure_partitioner(world.mesh(config), rank, config.shards_accumulators)
         configure_overlap(config)
     return world
 

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 from mindllm.config.model import GenerationConfig
 from mindllm.inference.generation import SamplingParams, TokenEvent
-from mindllm.inference.prompts import Prompter, opened
+from mindllm.inference.prompts import Prompter, new_conversation
 from mindllm.inference.replies import Reply
-from mindllm.inference.sampling import Logprobs
+from mindllm.inference.sampling import SAMPLING_KEYS, Logprobs
 from mindllm.serving.protocol import ApiError, ChatRequest, CompletionRequest, Request
 
 Json = dict[str, Any]
 
-_SAMPLING = {"temperature", "top_p", "top_k", "repetition_penalty"}
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -63,7 +62,6 @@ class Completion(ABC):
         self.request, self._model, self._prompter = request, model, prompter
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
         self.choices: list[_Choice] = []
-        self._spellings = {id_: spelling for spelling, id_ in prompter.tokenizer.special_ids.items()}
 
     @property
     def is_finished(self) -> bool:
@@ -75,7 +73,7 @@ class Completion(ABC):
         if choice.finish_reason:
             return None
         is_prompt, is_stop = len(choice.seen) < len(choice.prompt), event.token in choice.params.stop_ids
-        if event.logprobs and (is_prompt or not is_stop):
+        if event.logprobs and (choice.params.echoes or not is_stop):  # Clients that score a prompt drop the last entry.
             choice.tokens.append(self._token(choice, event.token, event.logprobs))
         choice.seen.append(event.token)
         if is_prompt:
@@ -90,7 +88,8 @@ class Completion(ABC):
             index, choice.echo * (not choice.has_begun) + text, choice.tokens[choice.sent_tokens :], True
         )
         choice.sent_tokens, choice.has_begun = len(choice.tokens), True
-        return self._head | {"object": self.chunk_object, "choices": [part]}
+        usage = {"usage": None} if self.request.stream_options.include_usage else {}
+        return self._head | {"object": self.chunk_object, "choices": [part]} | usage
 
     def whole(self) -> Json:
         choices = [self._choice(at, it.echo + it.reply.text, it.tokens, False) for at, it in enumerate(self.choices)]
@@ -128,14 +127,15 @@ class Completion(ABC):
             )
         is_set = own.max_new_tokens != GenerationConfig().max_new_tokens
         limit = asked or min(own.max_new_tokens if is_set else default, context - length)
-        changes = self.request.model_dump(include=_SAMPLING, exclude_none=True)
+        changes = self.request.model_dump(include=SAMPLING_KEYS, exclude_none=True)
         settings = own.model_copy(update=changes | {"max_new_tokens": limit, "max_length": None})
         seed = None if self.request.seed is None else [self.request.seed % 2**64]
         return SamplingParams(settings, self._prompter.stop_ids, seed, **more)
 
     def _token(self, choice: _Choice, id_: int, logprobs: Logprobs | None) -> _Token:
         def spelled(token: int) -> str:
-            return self._spellings.get(token) or self._prompter.tokenizer.decode_after(choice.seen[-1:], [token])
+            tokenizer = self._prompter.tokenizer
+            return tokenizer.special_spellings.get(token) or tokenizer.decode_after(choice.seen, [token])
 
         offset = choice.tokens[-1].offset + len(choice.tokens[-1].text) if choice.tokens else 0
         top = [(spelled(token), value) for token, value in logprobs.top] if logprobs else []
@@ -156,7 +156,7 @@ class TextCompletion(Completion):
             wanted = {"top_logprobs": request.logprobs, "echoes": scores_prompt}
             params = self._params(len(ids), request.max_tokens, _COMPLETION_TOKENS, **wanted)
             echo = (prompt if isinstance(prompt, str) else model.plain.decode(ids)) * request.echo
-            reply = Reply(partial(model.plain.decode, after=ids[-1:] * request.echo), request.stop)
+            reply = Reply(partial(model.plain.decode, prompt=ids), request.stop)
             self.choices.append(choice := _Choice(ids, params, reply, echo))
             choice.tokens += [self._token(choice, ids[0], None)] * scores_prompt
             choice.seen += ids[: 1 if scores_prompt else None]
@@ -165,13 +165,17 @@ class TextCompletion(Completion):
         return {"text": text}
 
     def _logprobs(self, tokens: Sequence[_Token]) -> Json:
-        """As in OpenAI's, the likeliest tokens are joined by the one that came."""
+        def top(token: _Token) -> Json:
+            """As in OpenAI's, the one that came joins the likeliest. Of those that read alike, the likeliest stays."""
+            entries: Json = {}
+            for text, logprob in (*token.top, (token.text, token.logprob)):
+                entries.setdefault(text, logprob)
+            return entries
+
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                None if it.logprob is None else dict(reversed(it.top)) | {it.text: it.logprob} for it in tokens
-            ],
+            "top_logprobs": [None if token.logprob is None else top(token) for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }
 
@@ -181,7 +185,7 @@ class ChatCompletion(Completion):
 
     def __init__(self, request: ChatRequest, model: ServedModel) -> None:
         super().__init__(request, model, model.chat)
-        earlier = opened(None, request.tools)._replace(options=request.chat_template_kwargs)
+        earlier = new_conversation(None, request.tools)._replace(options=request.chat_template_kwargs)
         ids = model.chat.encode(request.messages, "`messages`", earlier)
         asked, count = request.max_completion_tokens or request.max_tokens, request.top_logprobs
         params = self._params(len(ids), asked, model.context, top_logprobs=count if request.logprobs else None)

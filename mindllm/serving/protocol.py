@@ -7,7 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 MAX_PROMPTS = 64
 _MAX_STOPS = 16
 _MAX_LOGPROBS = 20
-_IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 # What is not offered, with the value that asks for nothing.
 _NEUTRAL = {
     "n": 1,

@@ -77,6 +77,10 @@ class Tokenizer(ABC):
         return self.special_pattern.sub(lambda special: ESCAPE.join(special[0]), text)
 
     @cached_property
+    def special_spellings(self) -> dict[int, str]:
+        return {id_: spelling for spelling, id_ in self.special_ids.items()}
+
+    @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         return any_of(self.special_ids)
 
@@ -90,6 +94,8 @@ class Tokenizer(ABC):
 
     def decode_after(self, before: list[int], ids: list[int]) -> str:
         """Decoded alone, `ids` could lose their leading space or the first bytes of a character."""
+        tails = (before[-count:] for count in range(1, 5))  # One that holds a whole character does as well as all.
+        before = next((tail for tail in tails if (text := self.decode(tail)) and "\ufffd" not in text), before)
         return self.decode(before + ids)[len(self.decode(before).rstrip("\ufffd")) :]
 
     @abstractmethod

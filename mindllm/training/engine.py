@@ -43,7 +43,7 @@ class TrainEngine:
         self._config, self._arch, self._world = config, arch, world
         self._ctx, self._io = world.build_context(config, arch), StepIO(config, arch, world)
         self._blank = self._io.objective.blank_inputs(self._ctx)
-        sinks = world.chip is not None and config.ascend.sink and config.train.mode == "graph"
+        sinks = world.chip is not None and config.sinks
         self._queue = DataQueue(f"mindllm_{next(_QUEUES)}", self._blank) if sinks else None
         self._pins = sinks and host.has_mindspore(">=2.7.1")
         self._profiler: Any = None

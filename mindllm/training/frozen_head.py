@@ -25,7 +25,7 @@ def warn_of_unlearnable_targets(config: Config, model: OpenModel, rows: Dataset)
     if placed_params(spec, Mesh())[spec.output.head.weight].trained:
         return
     if ids := _alike(model, spec.output.head.weight, rows.target_ids()):
-        spellings = {id_: spelling for spelling, id_ in model.tokenizer.special_ids.items()}
+        spellings = model.tokenizer.special_spellings
         names = [f"{spellings.get(id_) or repr(model.tokenizer.decode([id_]))} ({id_})" for id_ in ids]
         remedy = "Set lora.modules_to_save: [embedding, head]" if config.lora else "Take the head out of train.freeze"
         logger.warning(

@@ -38,6 +38,7 @@ from tests.checkpoint.toys import (
     toy_folder,
 )
 from tests.inference.toys import generator_on, graphs_of
+from tests.jobs import label_logprobs
 from tests.tokenizers.test_tokenizers import write_pieces
 
 CPM_WORDS = "我们 喜欢 ▂ 北京 ▃"
@@ -175,7 +176,7 @@ def test_dynamic_rope_counts_neither_padding_nor_the_slots_last_prompt():
     logits = logits_of(weights, ids)[0]
     engine = InferenceEngine(config, weights.architecture, runtime.start(config), weights)
     expected = log_softmax(logits, -1)[np.arange(10), ids[0, 1:]]
-    np.testing.assert_allclose(engine.logprobs(batch)[0, :10], expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(label_logprobs(engine, batch)[0, :10], expected, rtol=0, atol=1e-5)
 
     generator, seen = engine.generator(1, 32), []
     generator.replies([list(range(3, 28))], {*range(37)})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -73,6 +74,14 @@ def test_training_scores_the_questions_as_eval_does(job, result, read_metrics, t
     assert line["initial_eval_loss"] == pytest.approx(result["loss"], abs=1e-5)
     with pytest.raises(UserError, match="--shots is for multiple-choice questions"):
         mindllm.evaluate(job, [f"data.eval={text}"], shots=1)
+
+
+def test_questions_have_no_replies_to_generate_and_no_answer_takes_the_place_of_another(job, tmp_path):
+    with pytest.raises(UserError, match="--generate is for replies"):
+        mindllm.evaluate(job, generate=True)
+    again = shutil.copytree(job.data.eval[1].path, tmp_path / "val")
+    with pytest.raises(UserError, match="has a question 10 already"):
+        mindllm.evaluate(job, [f"data.eval=[{job.data.eval[1].path}, {again}]"])
 
 
 def write_tasks(folder, greedy):

@@ -23,6 +23,7 @@ from tests.api.results import assert_as_promised
 from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import RandomState, open_toy, rank_slices
 from tests.inference.test_prompts import Bytes
+from tests.jobs import label_logprobs
 
 TOKENIZER = SimpleNamespace(encode=lambda text: [14 + int(text[-1])])  # options on both halves of the vocabulary
 BLANKS = 11
@@ -75,7 +76,7 @@ def scores_on(tuning, zero_shot, config, world):
     """Both forms of ChID, and the log-probabilities of the zero-shot rows."""
     weights = open_toy("llama_tied")
     engine = InferenceEngine(config, weights.architecture, world, weights)
-    logprobs = engine.logprobs(collate(list(zero_shot), config.data, pad_id=0, divisor=1))
+    logprobs = label_logprobs(engine, collate(list(zero_shot), config.data, pad_id=0, divisor=1))
     return [engine.score(rows, TOKENIZER) for rows in (tuning, zero_shot)], logprobs
 
 

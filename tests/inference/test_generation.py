@@ -7,7 +7,7 @@ from mindllm import runtime
 from mindllm.config import Config
 from mindllm.config.model import GenerationConfig
 from mindllm.errors import RunError
-from mindllm.inference.generation import PIECES, Prediction, SamplingParams
+from mindllm.inference.generation import PREFILL_CHUNKS, Prediction, SamplingParams
 from tests.checkpoint.test_references import logits_of
 from tests.checkpoint.toys import REFERENCES, open_toy
 from tests.inference.toys import context_of, generator_on, graphs_of
@@ -81,7 +81,10 @@ def test_three_graphs_serve_every_length():
     calls, prompts = [], [[length] * length for length in range(1, 200)]
     replies = generator_on(recording(counting, calls), 256).replies(prompts, ())
     assert replies == [list(range(length + 1, length + 7)) for length in range(1, 200)]
-    assert {(len(tokens.slots), tokens.width) for tokens, _ in calls} == {(2, 1), *((1, width) for width in PIECES)}
+    assert {(len(tokens.slots), tokens.width) for tokens, _ in calls} == {
+        (2, 1),
+        *((1, width) for width in PREFILL_CHUNKS),
+    }
 
 
 def test_a_waiting_prompt_takes_a_slot_as_soon_as_one_is_free():

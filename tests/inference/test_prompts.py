@@ -10,13 +10,16 @@ from mindllm import data
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
 from mindllm.data.chat import chat_format
+from mindllm.data.chat.marked import MarkedChat
+from mindllm.data.chat.template import TemplateChat
 from mindllm.errors import UserError
 from mindllm.families import FAMILIES
 from mindllm.formats.companions import Prompting
-from mindllm.inference.generation import Generator
-from mindllm.inference.prompts import Prompter, check_generation_layout, opened
-from mindllm.inference.tasks.overlap import References
+from mindllm.inference.generation import Generator, TokenEvent
+from mindllm.inference.prompts import Prompter, check_generation_layout, new_conversation
+from mindllm.inference.tasks.overlap import GenerationEval
 from mindllm.tokenizers import Tokenizer
+from mindllm.tokenizers.training import train_tokenizer
 
 END = 256
 ARCH = replace(FAMILIES["gpt2"].smallest, vocab=257, positions=96)
@@ -47,7 +50,8 @@ class Scripted(Generator):
 
     def stream(self, prompts, stop_ids):
         self.prompts += map(Bytes().decode, prompts)
-        return ((row, token) for token in [*"你好!".encode(), END] for row in range(len(prompts)))
+        tokens = [*"你好!".encode(), END]
+        return ((row, TokenEvent(row, token, token == END)) for token in tokens for row in range(len(prompts)))
 
 
 def setup(chat=False, **blocks):
@@ -86,10 +90,37 @@ def test_streamed_pieces_are_whole_characters_and_add_up_to_the_reply():
     assert outputs == [{"text": "你好!", "token_ids": [*"你好!".encode(), END]}]
 
 
+def test_a_continuation_keeps_its_leading_space_and_a_chats_reply_has_none():
+    tokenizer = train_tokenizer(["hello world"] * 50, 280)
+    arch, ids = replace(ARCH, vocab=280), tokenizer.encode("hello world")
+    plain, chat = (
+        Prompter(Config(), arch, Prompting(tokenizer, it)) for it in (None, chat_format(Config().data, tokenizer))
+    )
+    cut = len(tokenizer.encode("hello"))
+    assert plain.decode(ids[cut:], ids[:cut]) == " world"
+    assert chat.decode(ids[cut:], ids[:cut]) == tokenizer.decode(ids[cut:])
+
+
+def test_a_prompt_that_ends_in_a_character_of_several_tokens_leaves_no_trace_in_the_reply():
+    assert setup()[1].decode(b"x", list("我和你".encode())) == "x"
+
+
+def test_tools_and_options_that_a_chat_format_would_drop_are_refused(caplog):
+    template = TemplateChat(Bytes(), False, "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
+    prompter = Prompter(Config(), ARCH, Prompting(Bytes(), template))
+    with pytest.raises(UserError, match="leaves out the definition of a tool"):
+        prompter.encode("Hi", "It", new_conversation(None, [{"type": "function", "function": {"name": "add"}}]))
+    assert prompter.encode("Hi", "It", new_conversation("Be brief", ())) == list(b"Hi")
+    assert "leaves a system prompt out" in caplog.text
+    marked = Prompter(Config(), ARCH, Prompting(Bytes(), MarkedChat(Bytes(), False, {"user": 1}, closes=False)))
+    with pytest.raises(UserError, match="no template to take `enable_thinking`"):
+        marked.encode("Hi", "It", new_conversation(None, ())._replace(options={"enable_thinking": False}))
+
+
 def test_a_conversation_remembers_what_fits(caplog):
     config, prompter = setup(chat=True)
     model = Scripted(config)
-    replies = list(prompter.converse(model, opened(None, ()), ["one", " ", "two", "x" * 80, "three"], None))
+    replies = list(prompter.converse(model, new_conversation(None, ()), ["one", " ", "two", "x" * 80, "three"], None))
     turn = "User:\n{}\nAssistant:\n".format
     assert model.prompts == [turn("one"), turn("one") + "你好!" + turn("two"), turn("two") + "你好!" + turn("three")]
     assert len(replies) == 3 and "98 tokens, and there is room for 80" in caplog.text
@@ -124,7 +155,9 @@ def references_of(tmp_path, records):
     config, prompter = setup(
         True, output_dir=str(tmp_path), data={"eval": str(tmp_path / "dev.jsonl"), "seq_length": 128}
     )
-    return References({"dev": next(iter(data.prepare(config, Bytes(), 257).eval.values()))}, prompter), Scripted(config)
+    return GenerationEval({"dev": next(iter(data.prepare(config, Bytes(), 257).eval.values()))}, prompter), Scripted(
+        config
+    )
 
 
 def test_each_last_reply_is_generated_once_from_what_precedes_it(tmp_path):
@@ -156,11 +189,13 @@ def test_a_system_prompt_and_messages_as_openai_has_them():
     config, prompter = setup(chat=True)
     model, history = Scripted(config), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     model.context = 200
-    replies = list(prompter.converse(model, opened("S", ()), [*history, "c", {"role": "user", "content": "d"}], None))
+    replies = list(
+        prompter.converse(model, new_conversation("S", ()), [*history, "c", {"role": "user", "content": "d"}], None)
+    )
     first = "System:\nS\nUser:\na\nAssistant:\nbUser:\nc\nAssistant:\n"
     assert (len(replies), model.prompts) == (2, [first, f"{first}你好!User:\nd\nAssistant:\n"])
     model.context = 16 + len("System:\nS\nUser:\nc\nAssistant:\n")
-    list(prompter.converse(model, opened("S", ()), [*history, "c"], None))
+    list(prompter.converse(model, new_conversation("S", ()), [*history, "c"], None))
     assert model.prompts[-1] == "System:\nS\nUser:\nc\nAssistant:\n", "The system prompt is never forgotten."
     for messages, cause in ((history, "nothing to reply to"), ([{"role": "cat", "content": "a"}], "unknown role")):
         with pytest.raises(UserError, match=cause):

@@ -8,8 +8,8 @@ from scipy.special import expit, log_softmax, softmax
 
 from mindllm import runtime
 from mindllm.checkpoint import InitialState
+from mindllm.config.section import changed
 from mindllm.data import Batch
-from mindllm.rehearsal.shrink import changed
 from mindllm.spec.params import WEIGHTS
 from mindllm.training.engine import TrainEngine
 from mindllm.training.step_io import StepArgs

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
+from mindllm.config.section import changed
 from mindllm.data import collate
 from mindllm.data.types import PackedSequence
 from mindllm.families import resolve_architecture
@@ -23,7 +24,6 @@ from mindllm.objectives.language_model import LanguageModel, mtp_inputs
 from mindllm.rehearsal.compiler import on_simulated_ranks
 from mindllm.rehearsal.graph import from_mindir
 from mindllm.rehearsal.replay import run_together
-from mindllm.rehearsal.shrink import changed
 from mindllm.runtime import World
 from mindllm.runtime._mindspore import compiled_graph
 from mindllm.runtime.parameters import assign

@@ -11,7 +11,7 @@ from mindllm.errors import RunError
 from mindllm.planning.chips import find_chip
 from mindllm.rehearsal.compiler import compile_ranks
 from mindllm.rehearsal.operators import broken_limits
-from mindllm.rehearsal.processes import run_apart
+from mindllm.rehearsal.processes import run_in_subprocesses
 from mindllm.runtime.setup import start_simulated
 from tests.jobs import toy
 
@@ -30,7 +30,7 @@ def test_a_partitioned_engine_holds_its_own_slices_and_nothing_else():
     layout = "parallel.dp=2 parallel.mp=2 parallel.pp=2 parallel.shard_optimizer=true train.precision=bf16"
     config, arch = toy(layout)
     card = virtual.environment(find_chip(config.chip), 1, alone=True)
-    ((slices, allocated),) = run_apart({"rank 7": partial(load_and_save, config, arch, 7)}, card)
+    ((slices, allocated),) = run_in_subprocesses({"rank 7": partial(load_and_save, config, arch, 7)}, card)
     assert "accu_grads.head.weight" in allocated
     assert not [name for name in allocated if "layers.0" in name or "embedding" in name]
     assert {tensor.name for tensor in slices} >= {"head.weight", "layers.1.mlp.up.weight"}
@@ -57,4 +57,4 @@ def test_a_910a_is_given_no_product_in_fp32_and_no_scatter():
 
 def test_a_failure_in_another_process_is_reported_with_its_task():
     with pytest.raises(RunError, match=r"(?s)the second failed.*ValueError.*invalid literal"):
-        run_apart({"the first": partial(int, "1"), "the second": partial(int, "x")})
+        run_in_subprocesses({"the first": partial(int, "1"), "the second": partial(int, "x")})

@@ -101,6 +101,7 @@ def test_a_chat_is_the_same_whole_and_streamed(server, options, text, reason, to
     *chunks, last = server.chat(**HELLO, **options, stream=True, stream_options={"include_usage": True})
     for chunk in (*chunks, last):
         type(chunk).model_validate(chunk.to_dict())
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
     choice, parts = whole.choices[0], [chunk.choices[0] for chunk in chunks]
     assert choice.message.content == "".join(part.delta.content for part in parts) == text
     assert [part.finish_reason for part in parts] == [*[None] * (len(parts) - 1), choice.finish_reason]
@@ -134,9 +135,18 @@ def test_log_probabilities_are_the_models_own(server):
     assert [top.logprob for top in content[0].top_logprobs] == pytest.approx([likeliest, likeliest - 8], abs=1e-5)
     server.say("xy")
     choice = server.complete(model="toy", prompt="abx", echo=True, logprobs=1).choices[0]
-    assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == ("abxxy", [*"abxxy"], [*range(5)])
+    assert (choice.text, choice.logprobs.tokens[:-1], choice.logprobs.text_offset) == ("abxxy", [*"abxxy"], [*range(6)])
     assert choice.logprobs.token_logprobs[0] is None and list(choice.logprobs.top_logprobs[1]) == ["x", "b"]
-    assert choice.logprobs.token_logprobs[1:] == pytest.approx([likeliest - 8, *[likeliest] * 3], abs=1e-5)
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx([likeliest - 8, *[likeliest] * 4], abs=1e-5)
+
+
+def test_a_client_that_scores_a_prompt_as_the_harness_does_finds_each_token_and_the_likeliest(server):
+    server.say("")  # The end token is the likeliest everywhere.
+    scored = server.complete(model="toy", prompt="你x", echo=True, logprobs=1, max_tokens=1).choices[0].logprobs
+    assert len(scored.token_logprobs[1:-1]) == 3 and scored.tokens[2:4] == ["你", "x"]
+    server.say("é")  # whose first byte reads as any other part of a character does
+    scored = server.complete(model="toy", prompt="a你", echo=True, logprobs=1, max_tokens=1).choices[0].logprobs
+    assert max(scored.top_logprobs[1].values()) == pytest.approx(scored.token_logprobs[1] + 8, abs=1e-5)
 
 
 def test_several_prompts_are_choices_and_a_seed_decides_their_samples(server):

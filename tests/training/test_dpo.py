@@ -125,6 +125,10 @@ def test_eval_takes_the_kept_reference_or_else_computes_it_from_the_starting_wei
     assert not file.exists()
     with pytest.raises(UserError, match="began with other weights"):
         mindllm.evaluate(job, [gone[0], f"model.weights={write_chat_model(tmp_path / 'other', seed=1)}"])
+    settings = shutil.copytree(job.model.weights, tmp_path / "stretched") / "config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"rope_theta": 77.0}))
+    with pytest.raises(UserError, match="began with other weights"):
+        mindllm.evaluate(job, [gone[0], f"model.weights={settings.parent}"])
 
 
 def test_a_resumed_run_scores_only_what_is_missing_and_with_the_starting_weights(job, tmp_path, monkeypatch):

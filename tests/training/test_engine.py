@@ -9,7 +9,7 @@ import pytest
 
 from mindllm.checkpoint import InitialWeights
 from mindllm.data import synthetic_batch
-from mindllm.rehearsal.comparison import Comparison, Outcome
+from mindllm.rehearsal.comparison import Comparison, StepSnapshot
 from mindllm.runtime import World
 from mindllm.runtime.compilation import cpu_fusion
 from mindllm.runtime.parameters import read
@@ -38,7 +38,7 @@ class Run:
     def step(self, step, batch=None, scale=1.0, **controls):
         feed = next(self.engine.prefetch([(step, batch or self.batch(step))]))
         result = self.engine.step(feed, StepArgs(step, 1e-3 * step, scale, step - 1, **controls))
-        return Outcome(result, list(self.engine.state_dict()))
+        return StepSnapshot(result, list(self.engine.state_dict()))
 
     def three_steps(self):
         return [self.step(step) for step in (1, 2, 3)]

@@ -13,7 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindllm import launch, runtime
 from mindllm.checkpoint import InitialWeights
-from mindllm.rehearsal.comparison import STEPS, Outcome, for_comparison, trial_args, trial_batches
+from mindllm.rehearsal.comparison import STEPS, StepSnapshot, for_comparison, trial_args, trial_batches
 from mindllm.runtime.context import BuildContext
 from mindllm.training.engine import TrainEngine
 from tests.jobs import toy
@@ -134,7 +134,7 @@ if __name__ == "__main__":
     engine.load(InitialWeights(arch, config.seed))
     inputs = engine.prefetch((step, trial_batches(config, arch, step)[0]) for step in range(1, STEPS + 1))
     steps = [
-        Outcome(engine.step(next(inputs), trial_args(config, step)), list(engine.state_dict()))
+        StepSnapshot(engine.step(next(inputs), trial_args(config, step)), list(engine.state_dict()))
         for step in range(1, STEPS + 1)
     ]
     Path(f"rank_{world.rank}.pickle").write_bytes(pickle.dumps(steps))

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 
 from mindllm import virtual
+from mindllm.planning.checks import check_chip
+from mindllm.planning.chips import find_chip
 from mindllm.rehearsal.launches import launch_and_compare
 from mindllm.virtual import mc2
 from tests.jobs import toy
@@ -26,3 +28,9 @@ def test_a_job_with_fused_collectives_follows_the_cpu(monkeypatch, tmp_path, seq
     assert result.failure is None
     assert result.largest["gradient norm"] < BOUNDS["bf16"][1]  # A rehearsal's own bound lets a sum be 5% off.
     assert {call["call"] for call in trace_of(tmp_path)} & mc2.KERNELS.keys() == kernels
+
+
+@pytest.mark.parametrize(("chip", "mp", "refused"), [("910B2", 8, False), ("910B2", 16, True), ("910C", 2, True)])
+def test_it_is_refused_where_cann_lacks_a_kernel(chip, mp, refused):
+    config, _ = toy(f"parallel.mp={mp} train.precision=bf16 ascend.mc2=true")
+    assert [key for key, _ in check_chip(config, find_chip(chip))] == ["ascend.mc2"] * refused

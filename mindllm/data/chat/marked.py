@@ -17,7 +17,7 @@ class MarkedChat(ChatFormat):
     def __init__(self, tokenizer: Tokenizer, parses_special: bool, markers: Mapping[str, int], closes: bool) -> None:
         super().__init__(tokenizer, parses_special)
         self._markers, self._closes = markers, closes
-        spellings = {id_: spelling for spelling, id_ in tokenizer.special_ids.items()}
+        spellings = tokenizer.special_spellings
         spelled = {role: spellings.get(id_) or tokenizer.decode([id_]) for role, id_ in markers.items()}
         start, end = tokenizer.spelling("bos") if self._start() else "", tokenizer.spelling("eos") if closes else ""
         self.template = (
@@ -34,6 +34,8 @@ class MarkedChat(ChatFormat):
         return [self._labelled(tokens + end, replies)]
 
     def prompt(self, conversation: Conversation) -> list[int]:
+        if conversation.options:
+            raise BadRecord(f"this chat format has no template to take `{next(iter(conversation.options))}`")
         return self._joined(conversation)[0] + self._marker("assistant")
 
     def _joined(self, conversation: Conversation) -> tuple[list[int], list[tuple[int, int, bool]]]:

@@ -21,7 +21,7 @@ _QUESTION, _REPLY = Turn("user", "Hello"), Turn("assistant", _PROBE)
 _CALL = Turn("assistant", "", calls=(ToolCall("probe", {"text": _PROBE}, "call00001"),))
 
 
-class Reply(NamedTuple):
+class ReplySpan(NamedTuple):
     start: int
     end: int
     is_closed: bool  # by a special token
@@ -64,23 +64,23 @@ class Renderer:
     def prompt(self, conversation: Conversation) -> str:
         return self._render(conversation, (len(conversation.turns), True))[0]
 
-    def replies(self, conversation: Conversation, turns: Sequence[int]) -> Iterator[tuple[str, Reply]]:
+    def replies(self, conversation: Conversation, turns: Sequence[int]) -> Iterator[tuple[str, ReplySpan]]:
         """For each of these turns, the text up to its end. That starts with the prompt that it gets at inference."""
         for first in range(0, len(turns), _REPLIES_AT_ONCE):
             some = turns[first : first + _REPLIES_AT_ONCE]
             texts = iter(self._render(conversation, *(cut for at in some for cut in ((at, True), (at + 1, False)))))
             yield from (self._reply(conversation, at, next(texts), next(texts)) for at in some)
 
-    def _reply(self, conversation: Conversation, at: int, prompt: str, whole: str) -> tuple[str, Reply]:
+    def _reply(self, conversation: Conversation, at: int, prompt: str, whole: str) -> tuple[str, ReplySpan]:
         if not whole.startswith(prompt):
             whole = prompt + self._after(prompt, conversation, at)
         if self._closing:
             if (found := whole.rfind(self._closing, len(prompt))) >= 0:
-                return whole, Reply(len(prompt), found + len(self._closing), True)
+                return whole, ReplySpan(len(prompt), found + len(self._closing), True)
             for special in self._special.finditer(whole, len(prompt)):
                 if not whole[special.end() :].strip():
-                    return whole, Reply(len(prompt), special.end(), True)
-        return whole, Reply(len(prompt), max(len(prompt), len(whole.rstrip())), False)
+                    return whole, ReplySpan(len(prompt), special.end(), True)
+        return whole, ReplySpan(len(prompt), max(len(prompt), len(whole.rstrip())), False)
 
     def _after(self, prompt: str, conversation: Conversation, at: int) -> str:
         """What the model must write, where the finished conversation does not start with the prompt.

@@ -3,16 +3,19 @@
 import bisect
 import functools
 import json
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from mindllm.data.chat.base import ChatFormat, Encoded
-from mindllm.data.chat.rendering import Renderer, Reply, strings, with_texts
+from mindllm.data.chat.rendering import Renderer, ReplySpan, strings, with_texts
 from mindllm.data.formats.conversations import Conversation
 from mindllm.data.formats.fields import BadRecord, Note, ignore
 from mindllm.tokenizers import Tokenizer
 from mindllm.tokenizers.base import any_of
+
+logger = logging.getLogger(__name__)
 
 MAX_TURNS = 1000  # Each reply renders all that comes before it.
 LEFT_OUT = "the chat template leaves this out of the rows"
@@ -22,6 +25,7 @@ _KINDS = {
     "assistant": "a reply's text",
     "tool": "a tool's result",
 }
+_TOOL = "the definition of a tool"
 _SHORT = 64  # characters; the openings of replies, which are the same again and again
 
 
@@ -38,7 +42,7 @@ class TemplateChat(ChatFormat):
     def encode(self, conversation: Conversation, note: Note = ignore) -> list[Encoded]:
         """One sample, unless the template rewrites a reply once the conversation goes on. Another then starts."""
         conversation = self._escaped(conversation)
-        samples: list[tuple[str, list[Reply]]] = []
+        samples: list[tuple[str, list[ReplySpan]]] = []
         written, turns, so_far = {}, conversation.replies, ""
         if turns[:1] == [0]:
             note("a reply that opens its conversation has no prompt, and is only context", "")
@@ -53,7 +57,13 @@ class TemplateChat(ChatFormat):
         return [self._encoded(text, replies) for text, replies in samples]
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        return self.tokenizer.encode_special(self._renderer.prompt(self._escaped(conversation)))
+        text = self._renderer.prompt(conversation := self._escaped(conversation))
+        for kind in dict.fromkeys(_left_out(conversation, text, {})):
+            if kind == _TOOL:
+                raise BadRecord(f"the chat template leaves out {kind}. Use one that knows tools, or give none")
+            if kind != "reasoning":  # which templates drop from earlier replies on purpose
+                logger.warning("The chat template leaves %s out of the prompt.", kind)
+        return self.tokenizer.encode_special(text)
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         if len(conversation.turns) > MAX_TURNS:
@@ -62,7 +72,7 @@ class TemplateChat(ChatFormat):
             return conversation
         return with_texts(conversation, self.tokenizer.escape)
 
-    def _encoded(self, text: str, replies: list[Reply]) -> Encoded:
+    def _encoded(self, text: str, replies: list[ReplySpan]) -> Encoded:
         tokens = self.tokenizer.encode_special(text)
         anchors = {special.start(): self._anchors[special[0]] for special in self._anchor.finditer(text)}
         offsets, places = [0], [0]  # of each, in the text and in the tokens
@@ -101,7 +111,7 @@ def _left_out(conversation: Conversation, rendered: str, written: dict[int, str]
         yield from (f"`{name}`" for name, value in turn.extras.items() if not _holds(rendered, value))
     for function in (tool["function"] for tool in conversation.tools if isinstance(tool["function"], dict)):
         if not all(_holds(rendered, str(function.get(key) or "")) for key in ("name", "description")):
-            yield "the definition of a tool"
+            yield _TOOL
         elif not all(_holds(rendered, name) for name in _parameter_names(function)):
             yield "the parameters of a tool"
 

@@ -19,7 +19,7 @@ from mindllm.data.checks import check_content, check_prepared, check_split, warn
 from mindllm.data.dataset import Dataset, join
 from mindllm.data.formats import chid, megatron, mindrecord
 from mindllm.data.preparation import cache, stored
-from mindllm.data.preparation.cache import Tallied, Written
+from mindllm.data.preparation.cache import CountsManifest, RowsManifest
 from mindllm.data.preparation.encoding import TOO_LONG, Encoder
 from mindllm.data.preparation.reading import Content, Part, content_of
 from mindllm.data.preparation.workers import ShardWriter
@@ -207,7 +207,7 @@ class _Preparer:
             return origin | counter.save(partial)
 
         # Conversations would now come out otherwise, so an older run's rows are not made again for a new date.
-        if is_old and not data.parse_special_tokens and (manifest := cache.find(old_folder, Written)):
+        if is_old and not data.parse_special_tokens and (manifest := cache.find(old_folder, RowsManifest)):
             if manifest.stamp == state:
                 return self._open(old_folder)
             if not self.allows_changes:
@@ -219,7 +219,7 @@ class _Preparer:
                 return self._open(old_folder)
         digest = cache.content_digest(inputs, self._note(f".{state}.digest"))
         folder = stem.with_name(f"{stem.name}-{digest[:10]}")
-        return self._open(self._make_once(folder, Written, make)[0])
+        return self._open(self._make_once(folder, RowsManifest, make)[0])
 
     def _make_once(
         self, folder: Path, kind: type[cache.Kind], make: Callable[[Path], dict[str, Any]]
@@ -287,7 +287,7 @@ class _Preparer:
                     advance()
             return {"settings": settings, "stamp": state} | counter.save(partial)
 
-        folder, manifest = self._make_once(folder, Tallied, make)
+        folder, manifest = self._make_once(folder, CountsManifest, make)
         if manifest.report.rows != len(rows):
             raise UserError(f"{folder} does not count the rows that {file} has. Delete that folder.")
         return stored.open_tallied(folder, manifest, rows.__getitem__, names, self.tokenizer.pad_id)

@@ -48,7 +48,7 @@ def _adds_up(report: Report) -> Report:
     return report
 
 
-class Tallied(Manifest):
+class CountsManifest(Manifest):
     """The counts of rows that lie elsewhere."""
 
     fingerprint: str
@@ -56,7 +56,7 @@ class Tallied(Manifest):
     target_ids: list[Annotated[int, Field(ge=0, lt=1 << 31)]] | None = None  # from version 2 on
 
 
-class Written(Tallied):
+class RowsManifest(CountsManifest):
     """Rows with their counts."""
 
     settings: _DataSettings
@@ -66,7 +66,7 @@ class Written(Tallied):
     checksums: dict[str, str] | None = None  # of the shards and their indexes, by name
 
 
-class _EvenShards(Tallied):
+class _EvenShards(CountsManifest):
     """In version 1, every shard but the last has the same number of rows."""
 
     shard_rows: PositiveInt
@@ -87,10 +87,10 @@ def parse_manifest(fields: dict[str, Any], kind: type[Kind], folder: Path) -> Ki
             f"{folder} has format version {brief(fields.get('version'))}, and this mindllm reads up to {VERSION}. "
             "Upgrade mindllm, or delete the folder and prepare the data again."
         )
-    if kind is Written and "columns" not in fields:
+    if kind is RowsManifest and "columns" not in fields:
         raise UserError(f"{folder} holds no rows of its own. Name the files that it was made from.")
     with wrap_errors(f"The manifest of {folder} is damaged", remedy(folder)):
-        if kind is Written and fields["version"] == 1:
+        if kind is RowsManifest and fields["version"] == 1:
             fields = fields | {"shards": _EvenShards.model_validate_json(json.dumps(fields)).shards()}
         return kind.model_validate_json(json.dumps(fields))
 

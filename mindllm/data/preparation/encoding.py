@@ -17,7 +17,7 @@ from mindllm.data.formats.decoding import Record
 from mindllm.data.formats.fields import BadRecord, Note
 from mindllm.data.formats.schemas import Cloze, Example, texts
 from mindllm.data.preparation.packing import Samples, joined_pair, pieces
-from mindllm.data.preparation.reading import Chunk, Content, Part, Stretch, examples, reject
+from mindllm.data.preparation.reading import Chunk, Content, FileSlice, Part, examples, reject
 from mindllm.data.types import IGNORE, Origin, Report, Sample
 from mindllm.errors import UserError, brief
 from mindllm.tokenizers import Tokenizer
@@ -25,7 +25,7 @@ from mindllm.tokenizers import Tokenizer
 TOO_LONG = "longer than data.seq_length"
 SPELLED = "records spell these special tokens, which stay text unless data.parse_special_tokens is true"
 _BATCH_CHARACTERS, _RECORD_CHARACTERS = 1 << 18, 100
-_Batch = list[tuple[Stretch, Record, Any]]
+_Batch = list[tuple[FileSlice, Record, Any]]
 
 
 class Encoder:
@@ -49,7 +49,7 @@ class Encoder:
                 yield found
 
     def dialogue(
-        self, example: Conversation | Cloze, chunk: Chunk, stretch: Stretch, record: Record, report: Report
+        self, example: Conversation | Cloze, chunk: Chunk, stretch: FileSlice, record: Record, report: Report
     ) -> list[Sample]:
         """The samples of a record that asks something and has its answer."""
         origin, place = Origin(stretch.file, record.number), record.place(stretch.path)
@@ -155,7 +155,7 @@ class Encoder:
             )
 
 
-def _batches(found: Iterable[tuple[Stretch, Record, Example]]) -> Iterator[tuple[Stretch, _Batch]]:
+def _batches(found: Iterable[tuple[FileSlice, Record, Example]]) -> Iterator[tuple[FileSlice, _Batch]]:
     """Of one stretch, and either documents or none."""
     for (stretch, are_documents), group in itertools.groupby(found, lambda item: (item[0], type(item[2]) is str)):
         batch, size = [], 0

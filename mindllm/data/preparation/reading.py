@@ -26,7 +26,7 @@ CHUNK_BYTES = 4 << 20
 _GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples spread evenly between 0 and 1
 
 
-class Stretch(NamedTuple):
+class FileSlice(NamedTuple):
     """A file, a span of one, or records that have been read from one."""
 
     file: int
@@ -38,7 +38,7 @@ class Stretch(NamedTuple):
 class Chunk(NamedTuple):
     source: str
     format: Format
-    stretches: list[Stretch]
+    stretches: list[FileSlice]
     size: int  # in bytes
     phase: float = 0.0  # the share of a held-out record that is owed at its start
     seen: int = 0  # the records before it, where one file is read in several chunks
@@ -52,21 +52,21 @@ def chunks(sources: Sequence[Located], data: DataConfig, report: Report, size: f
             yield from _first_records(source, source.limit, [next(files) for _ in source.files], data, report)
             continue
         phases = (number * _GOLDEN % 1 for number in itertools.count())
-        small, small_size = list[Stretch](), 0
+        small, small_size = list[FileSlice](), 0
         for path, file in zip(source.files, files, strict=False):
             is_large = (length := path.stat().st_size) > size
             if small and small_size + length > size:
                 yield Chunk(source.path, source.format, small, small_size, next(phases))
                 small, small_size = [], 0
             if not is_large:
-                small.append(Stretch(file, path))
+                small.append(FileSlice(file, path))
                 small_size += length
                 continue
             span = None
             for span in spans(path, source.format, data.encoding, int(size), partial(report.note, source.path)):
-                yield Chunk(source.path, source.format, [Stretch(file, path, span)], span.size, next(phases))
+                yield Chunk(source.path, source.format, [FileSlice(file, path, span)], span.size, next(phases))
             if span is None:
-                yield Chunk(source.path, source.format, [Stretch(file, path)], length, next(phases))
+                yield Chunk(source.path, source.format, [FileSlice(file, path)], length, next(phases))
         if small:
             yield Chunk(source.path, source.format, small, small_size, next(phases))
 
@@ -74,9 +74,9 @@ def chunks(sources: Sequence[Located], data: DataConfig, report: Report, size: f
 def _first_records(source: Located, limit: int, files: list[int], data: DataConfig, report: Report) -> Iterator[Chunk]:
     seen = 0
     for path, file in zip(source.files, files, strict=True):
-        for chunk in read_ahead(Chunk(source.path, source.format, [Stretch(file, path)], 0), data, report):
+        for chunk in read_ahead(Chunk(source.path, source.format, [FileSlice(file, path)], 0), data, report):
             records = (chunk.stretches[0].records or [])[: limit - seen]
-            yield chunk._replace(stretches=[Stretch(file, path, records=records)], seen=seen)
+            yield chunk._replace(stretches=[FileSlice(file, path, records=records)], seen=seen)
             if (seen := seen + len(records)) == limit:
                 return
 
@@ -96,7 +96,7 @@ def read_ahead(chunk: Chunk, data: DataConfig, report: Report) -> Iterator[Chunk
 
 def examples(
     chunk: Chunk, part: Part, data: DataConfig, report: Report, content: Content = "text"
-) -> Iterator[tuple[Stretch, Record, Example]]:
+) -> Iterator[tuple[FileSlice, Record, Example]]:
     """Those of one part. The held-out ones are spread evenly."""
     note, seen = partial(report.note, chunk.source), chunk.seen
     for stretch in chunk.stretches:

@@ -16,7 +16,7 @@ from mindllm import console, storage
 from mindllm.config.data import DataConfig
 from mindllm.data.dataset import StoredDataset
 from mindllm.data.formats import mindrecord
-from mindllm.data.preparation.cache import Tallied, Written, remedy
+from mindllm.data.preparation.cache import CountsManifest, RowsManifest, remedy
 from mindllm.data.preparation.packing import Samples, pack
 from mindllm.data.sources import MANIFEST, stamp
 from mindllm.data.types import IGNORE, Origin, PackedSequence, Report, Sample
@@ -106,7 +106,7 @@ class InMemory(StoredDataset):
         super().__init__(rows.__getitem__, np.array([row.counts() for row in rows]), report, "", files, pad_id)
 
 
-def verify_once(folder: Path, manifest: Written, note: Callable[[str], Path]) -> None:
+def verify_once(folder: Path, manifest: RowsManifest, note: Callable[[str], Path]) -> None:
     """MindSpore's reader can crash on a damaged shard. A note spares the same files another reading."""
     files = [file for shard in shards(folder, manifest) for file in (shard, Path(f"{shard}.db"))]
     mark = note(f".{stamp([folder / MANIFEST, *files])}.verified")
@@ -150,7 +150,7 @@ def _row(tokens: np.ndarray, layout: np.ndarray) -> PackedSequence:
     return PackedSequence(tokens, labels, layout[1:origins_at], list(map(Origin._make, origins)))
 
 
-def _is_sound(row: PackedSequence, manifest: Written) -> bool:
+def _is_sound(row: PackedSequence, manifest: RowsManifest) -> bool:
     labels = row.labels[row.labels != IGNORE]
     return (
         row.lengths.min() > 0
@@ -160,7 +160,7 @@ def _is_sound(row: PackedSequence, manifest: Written) -> bool:
     )
 
 
-def shards(folder: Path, manifest: Written) -> list[Path]:
+def shards(folder: Path, manifest: RowsManifest) -> list[Path]:
     """The MindRecord files of a prepared folder, each found whole."""
     if sum(manifest.shards.values()) != manifest.report.rows:
         raise UserError(f"The manifest of {folder} does not add up. {remedy(folder)}")
@@ -171,7 +171,7 @@ def shards(folder: Path, manifest: Written) -> list[Path]:
     return [folder / name for name in manifest.shards]
 
 
-def open_written(folder: Path, manifest: Written, pad_id: int) -> StoredDataset:
+def open_written(folder: Path, manifest: RowsManifest, pad_id: int) -> StoredDataset:
     readers = [mindrecord.Reader(path, list(_COLUMNS)) for path in shards(folder, manifest)]
 
     firsts = list(itertools.accumulate(manifest.shards.values(), initial=0))
@@ -188,7 +188,7 @@ def open_written(folder: Path, manifest: Written, pad_id: int) -> StoredDataset:
 
 
 def open_tallied(
-    folder: Path, manifest: Tallied, read: Callable[[int], PackedSequence], files: Sequence[str], pad_id: int
+    folder: Path, manifest: CountsManifest, read: Callable[[int], PackedSequence], files: Sequence[str], pad_id: int
 ) -> StoredDataset:
     try:
         counts = np.load(folder / _COUNTS, mmap_mode="r").view(np.ndarray)

@@ -17,6 +17,7 @@ from mindllm.inference.prompts import Prompter
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _BLEU_ORDER = 4
+_PROMPTS_A_SLOT = 32  # held at a time, so that a slot seldom waits for the longest reply
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"  # kana and Chinese characters
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 PREDICTIONS = "predictions.jsonl"
@@ -79,7 +80,7 @@ def pairs(rows: Dataset) -> Iterator[Pair]:
                 )
 
 
-class References:
+class GenerationEval:
     """Checks the sources when it is made, so that a mistake does not wait for the model."""
 
     def __init__(self, sources: Mapping[str, Dataset], prompter: Prompter) -> None:
@@ -103,7 +104,7 @@ class References:
         with console.progress("Generating", self.count) as advance:
             for name, rows in self._sources.items():
                 remaining = pairs(rows)
-                while batch := list(itertools.islice(remaining, generator.slots)):
+                while batch := list(itertools.islice(remaining, _PROMPTS_A_SLOT * generator.slots)):
                     replies = generator.replies([pair.prompt for pair in batch], prompter.stop_ids)
                     for pair, reply in zip(batch, replies, strict=True):
                         texts = {"preds": prompter.decode(reply), "tgts": prompter.decode(pair.reference)}
