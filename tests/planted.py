@@ -48,6 +48,8 @@ FAULTS = {
     "a wrong SwiGLU kernel": (r"return silu\((\w+)\) \* (\w+)\n", r"return silu(\2) * \1 * 2\n"),
     "LayerNorm's gradient with no epsilon": (r"auto_generate\.LayerNormV3 if", "ms.ops.LayerNorm if"),
     "a look-up's gradient in 16 bits": (r"\.requires_grad and \w+\.dtype != ms\.float32", ".requires_grad and False"),
+    "a decoding kernel that reads past a slot's end": (r"(k\[row), :, :length\], (v\[row), :, :length\]", r"\1], \2]"),
+    "a ReduceScatter that swaps its parts": (r"(reduce_scatter\(sent, _REDUCTIONS\[detail\]\))", r"\1[::-1]"),
     "an HCCL call that fails on request": (
         r"( +)(joins = request\[)",
         rf"\1if {_IS_REQUESTED}: raise CardError('failed')\n\1\2",

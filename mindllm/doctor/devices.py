@@ -1,6 +1,6 @@
 """The trials that a machine's devices are put through."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +9,16 @@ from mindllm.checkpoint import InitialWeights
 from mindllm.config import Config
 from mindllm.config.cluster import FusedConfig, ParallelConfig
 from mindllm.config.section import changed
-from mindllm.doctor.trial import RankTrial, on_devices, run_trial, try_operators
+from mindllm.doctor.models import Job, small_models, with_fused_collectives
+from mindllm.doctor.trial import RankTrial, findings_on_devices, run_trial, run_trials
 from mindllm.errors import RunError, UserError
-from mindllm.planning.chips import find_chip
+from mindllm.planning.chips import Chip, find_chip
 from mindllm.planning.estimate import GIB
 from mindllm.planning.kernels import execution
 from mindllm.rehearsal.comparison import (
     BOUNDS,
     StepSnapshot,
+    baselines,
     for_comparison,
     one_device,
     relative_difference,
@@ -30,6 +32,7 @@ from mindllm.spec.params import TensorSource
 
 _CPU_WORKERS = 2
 _DROPOUT = 0.1
+_PATIENCE = 120  # seconds, for a single operator that hangs
 
 
 class Examination:
@@ -40,12 +43,19 @@ class Examination:
         self.arch, self.cards, self.folder = arch, cards, folder
         self._small: tuple[Config, Architecture, list[RankTrial]] | None = None
 
+    @property
+    def chip(self) -> Chip:
+        """The config's, until a card has given its name."""
+        return find_chip(self.config.chip)
+
     def findings(self) -> Iterator[Finding]:
         """A trial that crashes is a finding, and the others still run."""
-        yield from _guarded("layout", self.layout)
-        yield from _guarded("kernels", self.kernels)
-        yield from _guarded("operators", self.operators)
-        yield from _guarded("memory", self.memory)
+        on_cards = (self.models, self.decoding, self.operators, self.card, self.collectives) if self.cards else ()
+        for trial in (self.layout, self.kernels, *on_cards, self.memory):
+            try:
+                yield from trial()
+            except (RunError, UserError) as error:
+                yield Finding(trial.__name__, "FAILED", str(error))
 
     def layout(self) -> Iterator[Finding]:
         config = self.config if self.cards else _for_cpu(self.config)
@@ -72,7 +82,7 @@ class Examination:
         if not self.cards:
             yield Finding("kernels", "skipped", "the fused kernels need a card")
             return
-        chosen = execution(self.config, self.arch, find_chip(self.config.chip)).kernels
+        chosen = execution(self.config, self.arch, self.chip).kernels
         yield from (Finding("kernels", "skipped", notice) for notice in chosen.notices)
         names = [name for name in FusedConfig.model_fields if getattr(chosen, name)]
         if not names:
@@ -81,22 +91,60 @@ class Examination:
         config, arch, _ = shrink(for_comparison(one_card), self.arch)
         start = InitialWeights(arch, config.seed)
 
-        def trial(kernel: str) -> list[RankTrial]:
+        def job(kernel: str) -> Job:
             switches = {name: name == kernel for name in FusedConfig.model_fields}
             switches["flash_attention"] |= switches["varlen_attention"]  # of which that is a form
-            return run_trial(changed(config, ascend={"fused": switches}), arch, self.folder / kernel)
+            return changed(config, ascend={"fused": switches}), arch
 
-        plain = trial("plain")[0].steps
-        for name in names:
-            try:
-                yield compare(f"{name} against its composition", trial(name), plain, start, config.train.precision)
-            except RunError as error:
-                yield Finding(name, "FAILED", f"{error}\nTo train without it, set ascend.fused.{name}=false.")
+        trials = run_trials({name: job(name) for name in ("plain", *names)}, self.folder / "kernels")
+        if isinstance(plain := trials.pop("plain"), str):
+            raise RunError(plain)
+        for name, trial in trials.items():
+            if isinstance(trial, str):
+                yield Finding(name, "FAILED", f"{trial}\nTo train without it, set ascend.fused.{name}=false.")
+            else:
+                yield compare(f"{name} against its composition", [trial], plain.steps, start, config.train.precision)
+
+    def models(self) -> Iterator[Finding]:
+        """The forms of the kernels that other configs would use."""
+        jobs = dict(small_models(self.config, self.chip))
+        trials = run_trials(jobs, self.folder / "models")
+        with console.phase("Trial: the same on the CPU"):
+            expected = baselines(jobs)
+        for (name, (config, arch)), baseline in zip(jobs.items(), expected, strict=True):
+            subject, precision = f"{name}, in {config.train.precision}", config.train.precision
+            if isinstance(trial := trials[name], str):
+                yield Finding(subject, "FAILED", trial)
+            else:
+                finding = compare(subject, [trial], baseline.steps, InitialWeights(arch, config.seed), precision)
+                yield replace(finding, figures={})  # which would make the report too long to paste
+
+    def decoding(self) -> Iterator[Finding]:
+        if not self.chip.first_generation:
+            config, _ = next(small_models(self.config, self.chip))[1]
+            yield from findings_on_devices(config, "decoding:try_decoding", self.folder / "decoding")
 
     def operators(self) -> Iterator[Finding]:
-        if self.cards:
-            one_card = changed(self.config, parallel=ParallelConfig(), train={"mode": "graph"})
-            yield from on_devices(one_card, try_operators, self.folder / "operators")[0]
+        yield from findings_on_devices(self._on_cards(1), "operators:try_operators", self.folder / "operators")
+
+    def card(self) -> Iterator[Finding]:
+        yield from findings_on_devices(self._on_cards(1), "card:measure_card", self.folder / "card")
+
+    def collectives(self) -> Iterator[Finding]:
+        if self.cards == 1:
+            yield Finding("collectives", "skipped", "they need two cards")
+            return
+        config = self._on_cards(1 << (self.cards.bit_length() - 1))  # The partitioner takes a power of two.
+        yield from findings_on_devices(config, "collectives:try_collectives", self.folder / "collectives")
+        if self.config.ascend.mc2:
+            config, arch = with_fused_collectives(self.config)
+            ranks, start = run_trial(config, arch, self.folder / "mc2"), InitialWeights(arch, config.seed)
+            yield compare("MC2 on mp 2", ranks, one_device(config, arch).steps, start, config.train.precision)
+
+    def _on_cards(self, count: int) -> Config:
+        train = {"mode": "graph", "global_batch": count, "micro_batch": 1}
+        ascend = {"operator_timeout": _PATIENCE, "collective_timeout": _PATIENCE}
+        return changed(self.config, parallel=ParallelConfig(dp=count), train=train, ascend=ascend)
 
     def memory(self) -> Iterator[Finding]:
         is_full_size = self.config.parallel.cards <= self.cards
@@ -129,13 +177,6 @@ def _for_cpu(config: Config) -> Config:
     rows = config.micro_batch
     train = {"precision": precision, "micro_batch": rows, "global_batch": layout.dp * rows * config.accumulation}
     return changed(config, parallel=layout, train=train)
-
-
-def _guarded(subject: str, trial: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
-    try:
-        yield from trial()
-    except (RunError, UserError) as error:
-        yield Finding(subject, "FAILED", str(error))
 
 
 def compare(

@@ -13,21 +13,26 @@ from mindllm.config.model import ModelConfig
 from mindllm.config.section import changed
 from mindllm.families import resolve_architecture
 from mindllm.nn.embedding import LookUp
+from mindllm.nn.grouped_experts import BY_INNER_AXIS, ONE_TENSOR
 from mindllm.nn.loss import TokenLosses
 from mindllm.nn.norm import LayerNorm
+from mindllm.planning.checks import LARGEST_QUEUED_BATCH
 from mindllm.result import Finding
+from mindllm.runtime._mindspore import GroupedMatmul, TransposeView
 from mindllm.runtime.context import BuildContext
 from mindllm.runtime.parameters import assign
 from mindllm.runtime.world import World
 from mindllm.spec.decoder import DecoderSpec, decoder_spec
+from mindllm.training.engine import DataQueue, StepInputs
 from mindllm.training.step import Saturation
 
 _TOKENS, _WIDTH = 4096, 32
 _EPS = 1e-2  # beside a variance of 1e-2, so that a kernel with an epsilon of its own stands out
 _BOUND = 2e-2  # above the rounding of a 16-bit result, and far below what each of these faults does
+_FP32_BOUND = 1e-5  # CANN's HF32, which keeps 11 bits of each operand, is 30 times this.
 
 
-def try_operators(config: Config, world: World) -> list[Finding]:
+def try_operators(config: Config, world: World) -> Iterator[Finding]:
     precision = "fp16" if config.train.precision == "fp32" else config.train.precision
     train = {"precision": precision, "global_batch": 1, "micro_batch": 1, "freeze": ()}
     config = changed(config, parallel=ParallelConfig(), data={"seq_length": _TOKENS}, train=train)
@@ -37,15 +42,26 @@ def try_operators(config: Config, world: World) -> list[Finding]:
     trials: dict[str, Callable[[DecoderSpec, BuildContext], tuple[Tensor, np.ndarray]]] = {
         "LayerNorm's gradient takes the model's epsilon": _layer_norm,
         "a frequent token's gradient keeps its digits": _embedding,
+        "a product in 16 bits sums in fp32": _long_product,
+        "a reduction in 16 bits sums in fp32": _long_sum,
         "the loss's gradient reaches each target": _cross_entropy,
         "a product of int32 wraps, as dropout needs": _wrapping,
     }
-    findings = []
-    for subject, trial in trials.items():
-        found, expected = trial(spec, ctx)
-        error = float(np.abs(np.array(found.asnumpy(), np.float64) - expected).max() / np.abs(expected).max())
-        findings.append(Finding.judged(subject, error <= _BOUND, f"it is off by {error:.1e} (bound {_BOUND:g})"))
-    return [*findings, *_overflow_register(world)]
+    yield from (_judged(subject, *trial(spec, ctx)) for subject, trial in trials.items())
+    if world.chip and not world.chip.first_generation:
+        yield _judged("a product in fp32 keeps its digits", *_product_in_fp32(), _FP32_BOUND)
+    yield from _overflow_register(world)
+    yield _largest_batch()
+    yield from _worse_cases(ctx, world)
+
+
+def _judged(subject: str, found: Tensor, expected: np.ndarray, bound: float = _BOUND) -> Finding:
+    error = float(np.abs(_wide(found) - expected).max() / np.abs(expected).max())
+    return Finding.judged(subject, error <= bound, f"it is off by {error:.1e} (bound {bound:g})")
+
+
+def _wide(x: Tensor) -> np.ndarray:
+    return np.array(x.asnumpy(), np.float64)
 
 
 class _Gradient(nn.Cell):
@@ -77,6 +93,22 @@ def _embedding(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray
     return gradient(ids, dy)[0], np.full(_WIDTH, _TOKENS)
 
 
+def _long_product(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray]:
+    """Rounded after each block of an inner axis, the small terms would all be lost beside the large one."""
+    terms = np.ones((_WIDTH, _TOKENS)) / 32
+    terms[:, 0] = 2048
+    return ops.MatMul()(Tensor(terms, ctx.dtype), Tensor(np.ones(terms.T.shape), ctx.dtype)), terms.sum(1)
+
+
+def _long_sum(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray]:
+    return ops.ReduceSum()(Tensor(np.ones((_TOKENS, _WIDTH)), ctx.dtype), 0), np.full(_WIDTH, _TOKENS)
+
+
+def _product_in_fp32() -> tuple[Tensor, np.ndarray]:
+    a, b = np.random.default_rng(0).standard_normal((2, _WIDTH, _WIDTH), np.float32)
+    return ops.MatMul()(Tensor(a), Tensor(b)), a.astype(np.float64) @ b
+
+
 def _cross_entropy(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray]:
     """The head is the identity, so the hidden states are the logits."""
     random = np.random.default_rng(0)
@@ -102,3 +134,47 @@ def _overflow_register(world: World) -> Iterator[Finding]:
     is_cleared = not register(large)
     detail = f"an overflow is {'seen' if is_set else 'MISSED'}, and then {'cleared' if is_cleared else 'NOT cleared'}"
     yield Finding.judged("the overflow register", is_set and is_cleared, detail)
+
+
+def _largest_batch() -> Finding:
+    """Nearly the largest that `check` lets through."""
+    sent = np.arange(LARGEST_QUEUED_BATCH * 15 // 16 // 4, dtype=np.int32)[None]
+    queue = DataQueue("doctor", (sent,))
+    queue.open()
+    next(queue.prefetch(iter([StepInputs((sent,), 0)])))
+    is_whole = np.array_equal(_Next(sent, queue.name)().asnumpy(), sent)
+    queue.close()
+    detail = f"a batch of {sent.nbytes >> 20} MiB arrives {'whole' if is_whole else 'CHANGED'}"
+    return Finding.judged("the data queue", is_whole, detail)
+
+
+class _Next(nn.Cell):
+    def __init__(self, blank: np.ndarray, queue: str) -> None:
+        super().__init__()
+        self.next = ops.GetNext([ms.int32], [blank.shape], 1, queue)
+
+    def construct(self) -> Tensor:
+        return self.next()[0]
+
+
+def _worse_cases(ctx: BuildContext, world: World) -> Iterator[Finding]:
+    """Where CANN's manual is silent, a virtual card takes the worse case and training avoids it, so either will do."""
+    ones = Tensor(np.ones((_TOKENS, _WIDTH)), ctx.dtype)
+    is_wide = _wide(ops.UnsortedSegmentSum()(ones, Tensor(np.zeros(_TOKENS, np.int32)), 1)).min() == _TOKENS
+    yield Finding("UnsortedSegmentSum in 16 bits", "note", "it sums in fp32" if is_wide else "it rounds as it sums")
+    if world.chip and not world.chip.first_generation:
+        try:
+            gives_zeros = not _wide(_WeightGrad()(ones, Tensor(np.array([0, _TOKENS]))))[0].any()
+            detail = "its weight's gradient is " + ("zero" if gives_zeros else "not zero")
+        except RuntimeError:
+            detail = "it is refused"
+        yield Finding("an empty group of a grouped product", "note", detail)
+
+
+class _WeightGrad(nn.Cell):
+    def __init__(self) -> None:
+        super().__init__()
+        self.product, self.transposed = GroupedMatmul(ONE_TENSOR, BY_INNER_AXIS), TransposeView()
+
+    def construct(self, x: Tensor, ends: Tensor) -> Tensor:
+        return self.product([self.transposed(x, 0, 1)], [x], None, None, None, None, None, ends)[0]

@@ -24,7 +24,7 @@ from mindllm.spec.dropless import DroplessMoESpec
 
 Tensors = tuple[Tensor, ...]
 
-_ONE_TENSOR, _BY_ROWS, _BY_INNER_AXIS = 3, 0, 2  # GroupedMatmul's split_item, and its group types
+ONE_TENSOR, BY_ROWS, BY_INNER_AXIS = 3, 0, 2  # GroupedMatmul's split_item, and its group types
 
 
 class LocalDispatcher(Layer):
@@ -90,7 +90,7 @@ class RoutedProducts(Layer):
         self.permute, self.permute_grad = MoeTokenPermute(), MoeTokenPermuteGrad()
         self.unpermute, self.unpermute_grad = MoeTokenUnpermute(), MoeTokenUnpermuteGrad()
         self.swiglu, self.swiglu_grad, self.count = Swiglu(), SwigluGrad(), ops.UnsortedSegmentSum()
-        self.by_rows, self.by_inner_axis = (GroupedMatmul(_ONE_TENSOR, kind) for kind in (_BY_ROWS, _BY_INNER_AXIS))
+        self.by_rows, self.by_inner_axis = (GroupedMatmul(ONE_TENSOR, kind) for kind in (BY_ROWS, BY_INNER_AXIS))
         # The kernel takes a transposed operand as a view. In a `Morph`, MindSpore allows views only in `bprop`.
         self.transposed = TransposeView()
 

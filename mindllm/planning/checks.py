@@ -15,7 +15,7 @@ from mindllm.spec.placement import placed_params
 
 Issue = tuple[str, str]  # the key to change, and what is wrong
 _LABELS = {"heads": "heads", "kv_heads": "key and value heads", "mlp": "feed-forward units"}
-_LARGEST_QUEUED_BATCH = 256 * 2**20
+LARGEST_QUEUED_BATCH = 256 * 2**20
 _BYTES_A_TOKEN = 28  # seven columns of 32 bits
 _BYTES_FOR_DPO = 10  # two more, and at most half of a third
 
@@ -54,7 +54,7 @@ def check_chip(config: Config, chip: Chip, trains: bool = True) -> list[Issue]:
         )
     rows, length = config.train.global_batch // config.parallel.dp, config.data.seq_length
     size = rows * length * (_BYTES_A_TOKEN + _BYTES_FOR_DPO * bool(config.dpo) + length * (config.data.mask == "tril"))
-    if trains and config.sinks and size > _LARGEST_QUEUED_BATCH:
+    if trains and config.sinks and size > LARGEST_QUEUED_BATCH:
         cause = f"a rank's {rows} rows take {size / 2**20:,.0f} MiB a step, and the card's data queue carries 256"
         if config.data.mask == "tril":
             issues.append(("data.mask", f"with their masks, {cause}; set `mask: segments`, which trains the same"))

@@ -1,7 +1,7 @@
 """The trial that a layout is put through, what one fp32 CPU device makes of it, and how far a layout may stray."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -60,8 +60,12 @@ def evaluation_batches(config: Config, arch: Architecture) -> list[Batch]:
 
 
 def one_device(config: Config, arch: Architecture) -> Baseline:
-    """Runs the trial with MindSpore's CPU kernels, in a process of its own."""
-    return run_in_subprocesses({"the run on one CPU device": partial(_run, config, arch)})[0]
+    return baselines({"the run": (config, arch)})[0]
+
+
+def baselines(jobs: Mapping[str, tuple[Config, Architecture]]) -> list[Baseline]:
+    """Runs each job's trial with MindSpore's CPU kernels, in a process of its own."""
+    return run_in_subprocesses({f"{name} on one CPU device": partial(_run, *job) for name, job in jobs.items()})
 
 
 def _run(config: Config, arch: Architecture) -> Baseline:

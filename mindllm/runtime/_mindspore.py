@@ -167,6 +167,12 @@ def soc_name() -> str:
     return str(ms.hal.get_device_name(ms.get_context("device_id")))
 
 
+def card_memory() -> tuple[int, int]:
+    """The bytes that are free, and all that the runtime offers. MindSpore's pool counts as taken."""
+    card = ms.hal.get_device_properties(ms.get_context("device_id"))
+    return card.free_memory, card.total_memory
+
+
 def open_queue(
     name: str, source: Callable[[], Iterator[tuple[np.ndarray, ...]]], columns: dict[str, np.ndarray]
 ) -> Any:

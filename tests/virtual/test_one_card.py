@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.planted import with_faults
 from tests.virtual.kit import MINDLLM, assert_follows, last_step, trace_of
 
 ONE_PROCESS = Path(__file__).with_name("one_process.py")
@@ -88,34 +87,3 @@ def test_the_card_decides_the_chip_and_takes_the_ascend_block(virtual, tiny_reci
     block = "ascend={max_memory_gb: 40.5, device_id: 3, operator_timeout: 60, deterministic: true, save_graphs: true}"
     log = virtual(*train, block, "train.steps=1", "data.eval=[]", flags=["--chip=910C"]).stderr
     assert "Ascend 910_9382: memory pool 40.5GB" in log and "operator timeout 60, deterministic True" in log
-
-
-def doctor(virtual, recipe, *settings, **options):
-    done = virtual(*MINDLLM, "doctor", "--config", recipe, "device=auto", *settings, "--json", **options)
-    return {finding["subject"]: finding["verdict"] for finding in done.json["findings"]}
-
-
-@pytest.mark.prove
-def test_the_doctor_passes_on_a_910b(virtual, tiny_recipe):
-    verdicts = doctor(virtual, tiny_recipe, "train.precision=bf16", "parallel.dp=2", flags=["--cards=2"])
-    kernels = [subject.split()[0] for subject in verdicts if subject.endswith("against its composition")]
-    assert kernels == ["flash_attention", "rms_norm", "rope", "swiglu", "adamw"]
-
-
-@pytest.mark.prove
-def test_the_doctor_passes_on_a_910a(virtual, tiny_recipe):
-    verdicts = doctor(virtual, tiny_recipe, "model.family=cpm", "train.precision=fp16", flags=["--chip=910A"])
-    assert verdicts["the overflow register"] == verdicts["forced overflow"] == "ok"
-
-
-@pytest.mark.prove
-def test_the_doctor_names_a_kernel_that_is_wrong(virtual, tiny_recipe, tmp_path):
-    faulty = with_faults(
-        tmp_path, "a wrong SwiGLU kernel", "LayerNorm's gradient with no epsilon", "a look-up's gradient in 16 bits"
-    )
-    verdicts = doctor(virtual, tiny_recipe, "train.precision=bf16", env=faulty, code=1)
-    assert [subject for subject, verdict in verdicts.items() if verdict == "FAILED" and "CPU" not in subject] == [
-        "swiglu against its composition",
-        "LayerNorm's gradient takes the model's epsilon",
-        "a frequent token's gradient keeps its digits",
-    ]
