@@ -30,6 +30,8 @@ def show(
         model = job.open()
         prepared = job.prepare(model)
         dataset = prepared.train or next(iter(prepared.eval.values()))
+        for loss in dataset.report.losses():
+            logger.info("%s", loss)
         shown = data.show(dataset, job.config, model.tokenizer, count=rows, step=step, run=job.recorded_run())
     return Result(shown.summary(), **shown.as_json())
 

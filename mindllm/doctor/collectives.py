@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from mindllm.config import Config
-from mindllm.doctor.timing import MIB, Call, rate, seconds
+from mindllm.doctor.timing import MIB, Call, by_rank, rate, seconds
 from mindllm.mesh import Mesh
 from mindllm.planning.timing import link_rates
 from mindllm.result import Finding
@@ -37,7 +37,7 @@ def try_collectives(config: Config, world: World) -> Iterator[Finding]:
 
 
 def _judged(world: World, subject: str, is_right: bool, right: str, wrong: str) -> Finding:
-    failed = np.flatnonzero(world.sum_array(np.eye(world.size)[world.rank] * (not is_right))).tolist()
+    failed = np.flatnonzero(by_rank(world, not is_right)).tolist()
     return Finding.judged(subject, not failed, f"on ranks {failed}, {wrong}" if failed else right)
 
 
@@ -108,7 +108,7 @@ def _waiting(world: World) -> Finding:
     world.barrier()
     time.sleep(_LATE_SECONDS * (world.rank == 1))
     took = seconds(partial(_pass_on, world, mint.ones(_WIDTH)))
-    waits = world.sum(took * (world.rank == 0)) > _LATE_SECONDS / 2
+    waits = by_rank(world, took)[0] > _LATE_SECONDS / 2
     detail = "it holds its stream, as a virtual card's does" if waits else "it does not wait"
     return Finding("a send before its receive", "note", detail)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, mint, nn, ops
 
 from mindllm.config import Config
 from mindllm.config.cluster import ParallelConfig
@@ -49,6 +49,7 @@ def try_operators(config: Config, world: World) -> Iterator[Finding]:
     }
     yield from (_judged(subject, *trial(spec, ctx)) for subject, trial in trials.items())
     if world.chip and not world.chip.first_generation:
+        yield _judged("a repeat may have no copies, as an idle expert needs", *_repeats(), 0)
         yield _judged("a product in fp32 keeps its digits", *_product_in_fp32(), _FP32_BOUND)
     yield from _overflow_register(world)
     yield _largest_batch()
@@ -102,6 +103,11 @@ def _long_product(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndar
 
 def _long_sum(spec: DecoderSpec, ctx: BuildContext) -> tuple[Tensor, np.ndarray]:
     return ops.ReduceSum()(Tensor(np.ones((_TOKENS, _WIDTH)), ctx.dtype), 0), np.full(_WIDTH, _TOKENS)
+
+
+def _repeats() -> tuple[Tensor, np.ndarray]:
+    experts, counts = np.arange(4, dtype=np.int32), np.array([2, 0, 3, 1])
+    return mint.repeat_interleave(Tensor(experts), Tensor(counts)), experts.repeat(counts)
 
 
 def _product_in_fp32() -> tuple[Tensor, np.ndarray]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 import mindspore as ms
+import numpy as np
 
 from mindllm.runtime.world import World
 
@@ -20,7 +21,7 @@ def rate(world: World, cases: Iterable[tuple[float, Call]]) -> float:
         call()  # The first also compiles, allocates and connects.
         ms.runtime.synchronize()
         world.barrier()
-        each = world.sum(seconds(call, _REPEATS)) / world.size
+        each = float(by_rank(world, seconds(call, _REPEATS)).max())  # Some ranks may take no part.
         found = work / each
         if each > _LONG_ENOUGH:
             break
@@ -33,3 +34,7 @@ def seconds(call: Call, repeats: int = 1) -> float:
         call()
     ms.runtime.synchronize()
     return (time.perf_counter() - started) / repeats
+
+
+def by_rank(world: World, value: float) -> np.ndarray:
+    return world.sum_array(np.eye(world.size)[world.rank] * value)

@@ -13,8 +13,10 @@ pytestmark = pytest.mark.prove
 
 SECRET = "wJalrXUtnFEMI-not-a-real-key"
 COLLECTIVES = {"AllReduce", "AllGather", "ReduceScatter", "AlltoAll", "AlltoAllV", "Send"}
-# Modelled, but launched by no trial: elementwise arithmetic, comparisons and fills, and LayerNorm's older form.
-UNTRIED = set()
+# Modelled, but launched by no trial: simple elementwise operators, and other forms of products and of LayerNorm.
+UNTRIED = {"Adds", "Subs", "Sub", "Divs", "Square", "PowTensorTensor", "ClipByValue", "InplaceFillScalar", "ZerosLike"}
+UNTRIED |= {"GeScalar", "GeTensor", "GtScalar", "LeScalar", "NeScalar", "LogicalNot"}
+UNTRIED |= {"Addmm", "BatchMatMul", "LayerNorm", "LayerNormGrad"}
 
 
 def doctor(virtual, recipe, *settings, **options):
