@@ -13,6 +13,7 @@ from tests.markdown import anchors, blocks, links, prose
 
 ROOT = Path(__file__).parents[1]
 READMES = [ROOT / "README.md", ROOT / "README.zh.md"]
+TUTORIALS = [ROOT / "docs/tutorial.md", ROOT / "docs/tutorial.zh.md"]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 each_page = pytest.mark.parametrize("page", READMES + MANUAL, ids=lambda page: page.name)
 
@@ -33,16 +34,17 @@ def test_every_key_says_what_it_means():
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((.*?)\)", read(READMES[0]), re.MULTILINE)
-    assert sorted(ROOT / link for link in listed) == MANUAL
+    assert sorted(ROOT / link for link in listed) == [page for page in MANUAL if page != TUTORIALS[1]]
 
 
-def test_both_readmes_have_the_same_commands_figures_and_links():
+@pytest.mark.parametrize("pages", [READMES, TUTORIALS], ids=["README", "tutorial"])
+def test_english_and_chinese_have_the_same_commands_figures_and_links(pages):
     def facts(text):
-        parts = text.split("\n## ")
-        figures = [re.findall(r"\d+(?:\.\d+)?|`.*?`", prose(part)) for part in parts]
-        return blocks(text), figures, [link for link in links(text) if not link.startswith("README")]
+        text = re.sub(r"\]\(#.*?\)", "]", text.replace(".zh.md", ".md"))  # Each page has its own headings.
+        figures = [sorted(re.findall(r"\d+(?:\.\d+)?|`.*?`", prose(part))) for part in text.split("\n## ")]
+        return blocks(text), figures, links(text)
 
-    english, chinese = (facts(read(page)) for page in READMES)
+    english, chinese = (facts(read(page)) for page in pages)
     assert english == chinese
 
 
