@@ -72,7 +72,8 @@ static const char message[] =
 static struct sigaction python;
 
 static void handle(int number, siginfo_t *info, void *) {
-  // MindSpore's handler of Ctrl-C sends the same signal. That one interrupts the handler, where SIGINT is blocked.
+  // MindSpore's handler of Ctrl-C sends the same signal. That one interrupts the handler, where SIGINT is blocked,
+  // unless another thread takes it first. Nothing tells it from a lost peer's then.
   sigset_t blocked;
   pthread_sigmask(SIG_BLOCK, 0, &blocked);
   if (info->si_pid == getpid() && !sigismember(&blocked, SIGINT)) {

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from mindllm.checkpoint import latest_checkpoint
+from tests.launch.test_supervisor import wait_until
 from tests.virtual.kit import MINDLLM
 
 pytestmark = pytest.mark.prove
@@ -54,6 +55,9 @@ def name_of(process):
 def test_a_signal_from_outside_saves_and_stops(training, tmp_path, free_port, read_metrics, target, number):
     with training(*MINDLLM, "launch", f"--master-port={free_port}") as (launcher, processes):
         assert [TIMEOUTS.items() <= process.environ().items() for process in processes.values()] == [True] * 3
+        wait_until(
+            lambda: (tmp_path / "out/metrics.jsonl").read_text().count("\n") > 3
+        )  # New threads can take a signal.
         processes.get(target, launcher).send_signal(number)
         assert launcher.wait(120) in (143, 128 + number)
     assert "the workers were stopped by a signal" in (tmp_path / "job.log").read_text()
