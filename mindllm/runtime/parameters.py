@@ -10,6 +10,7 @@ from mindllm.errors import RunError
 
 
 def assign(parameters: Mapping[str, ms.Parameter], values: Iterable[tuple[str, np.ndarray]]) -> None:
+    tensor = None
     for name, array in values:
         parameter = parameters[name]
         if array.shape != parameter.shape:
@@ -20,6 +21,8 @@ def assign(parameters: Mapping[str, ms.Parameter], values: Iterable[tuple[str, n
         # In place, as a graph that has run keeps its buffer. After `set_data` too, which leaves the values on the
         # host: a graph would keep that copy of a parameter that only a branch reads, and never see a later write.
         ops.assign(parameter, tensor)
+    if tensor is not None and ms.get_context("device_target") == "Ascend":
+        ms.runtime.synchronize()  # Or a graph's first receive, on another stream, may overwrite an unread source.
 
 
 def read(parameter: ms.Parameter) -> np.ndarray:

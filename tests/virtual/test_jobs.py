@@ -14,6 +14,7 @@ from mindllm.formats.arrays import whole
 from mindllm.spec.params import FIRST_MOMENT, STATE_KINDS
 from tests.training.test_divergence import with_noise
 from tests.virtual.kit import MINDLLM, RUN, SMALL_HOST, WARM_UP, assert_follows, environment, last_step, trace_of
+from tests.virtual.races import assert_no_races
 
 FOUR_CARDS = ["parallel.dp=2", "parallel.mp=2", "parallel.shard_optimizer=true"]
 TWELVE_STEPS = ["model.layers=2", "model.hidden=64", "model.heads=4", "train.steps=12", *WARM_UP]
@@ -60,6 +61,7 @@ def test_two_cards_with_a_rank_table_match_the_cpu_through_warm_up(launch, on_cp
     options = {"flags": ["--trace=trace"], "env": environment(**SMALL_HOST)}
     assert_follows(launch(*WARM_UP, "parallel.dp=2", "--rank-table=table.json", **options), on_cpu(*WARM_UP), "fp32")
     assert_same_state(tmp_path)
+    assert_no_races(tmp_path / "trace")
     calls = trace_of(tmp_path / "trace", 1)
     assert any("table" in call for call in calls)
     assert sum(call["bytes"] for call in last_step(calls) if call.get("way") in ("H2D", "D2H")) < 256

@@ -1,10 +1,14 @@
 """A rehearsal's second stage. Each case is launched in one of the runtime's modes, and resumed in the other."""
 
+from functools import partial
+
 import pytest
 
+from mindllm import virtual
 from mindllm.rehearsal import proof
 from mindllm.rehearsal.launches import Launches, launch_and_compare
 from tests.jobs import DPO, GLM4_MOE, INTERLEAVED, toy
+from tests.virtual.races import assert_no_races
 
 SEQUENCE = "parallel.mp=2 parallel.sequence=true"
 EXPERTS = "model.family=gpt_moe parallel.dp=2 parallel.ep=2"
@@ -52,11 +56,13 @@ CASES = {
 
 @pytest.mark.prove
 @pytest.mark.parametrize("settings", CASES.values(), ids=CASES)
-def test_each_family_and_each_kind_of_parallelism(settings):
+def test_each_family_and_each_kind_of_parallelism(settings, monkeypatch, tmp_path):
+    monkeypatch.setattr(virtual, "environment", partial(virtual.environment, trace=tmp_path))
     result = launch_and_compare(*toy(settings))
     print(f"\n{result.largest}")
     assert result.failure is None
     assert min(result.largest.values()) > 0
+    assert_no_races(tmp_path)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.virtual.kit import environment
+from tests.virtual.races import assert_no_races
 
 MODEL = "model.family=llama model.layers=6 train.global_batch=12"
 
@@ -18,7 +19,8 @@ def test_every_rank_of_an_interleaved_pipeline_gets_each_tokens_score(virtual, t
     msrun = [Path(sys.executable).with_name("msrun"), "--worker_num=4", "--local_worker_num=4", "--join=True"]
     layout = "device=ascend parallel.dp=2 parallel.pp=2 parallel.interleave=3 train.global_batch=8"
     master = ["--master_addr=127.0.0.1", f"--master_port={free_port}"]
-    virtual(*msrun, *master, program, MODEL, layout, flags=["--cards=4"], env=env)
+    virtual(*msrun, *master, program, MODEL, layout, flags=["--cards=4", "--trace=trace"], env=env)
+    assert_no_races(tmp_path / "trace")
     subprocess.run([sys.executable, program, MODEL, "device=cpu"], cwd=tmp_path, env=env, check=True)
     expected = np.load(tmp_path / "cpu_0.npy")
     assert expected.any()

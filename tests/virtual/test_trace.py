@@ -3,6 +3,7 @@
 import pytest
 
 from mindllm.virtual import trace
+from tests.virtual.races import races
 
 COMPUTE, LINK, OTHER = 0, 3, 4  # streams
 
@@ -116,3 +117,12 @@ def test_what_can_overlap(name):
 def test_the_share_is_one_of_bytes():
     assert trace.exposed_share([*BEFORE, GATHER, *AFTER, collective("HcclAllGather", 30, 120)]) == 1 / 4
     assert trace.exposed_share([PRODUCT]) is None
+
+
+@pytest.mark.parametrize(
+    ("at", "between", "count"),
+    [(156, [], 1), (160, [], 0), (156, after(LINK, COMPUTE), 0), (156, [{"call": "aclrtSynchronizeDevice"}], 0)],
+)
+def test_a_receive_races_with_a_kernel_that_reads_its_buffer(at, between, count):
+    reader = kernel("aclnnAbs", tensor(at, 4), tensor(1000, 4))
+    assert len(list(races([reader, *between, collective("HcclRecv", None, 40)]))) == count
