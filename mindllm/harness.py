@@ -18,6 +18,7 @@ from mindllm.inference.generation import Generator, SamplingParams
 from mindllm.inference.prompts import check_generation_layout
 from mindllm.inference.replies import Reply
 from mindllm.inference.sampling import SAMPLING_KEYS
+from mindllm.spec.decoder import decoder_spec
 
 try:
     from lm_eval.api.model import TemplateLM
@@ -45,10 +46,8 @@ class _Adapter(TemplateLM):
         model = job.open_newest()
         self._prompter, self._engine = prompter_of(job, model, chat=False), engine_of(job, model)
         self._tokenizer, self.max_length = model.tokenizer, min(job.config.data.seq_length, model.architecture.context)
-        # An expert's capacity and dynamic RoPE act on a whole row, so there a sample's neighbours would move its score.
-        arch = model.architecture
-        has_capacity = bool(arch.experts) and not arch.is_dropless
-        self._data = changed(job.config.data, packing=not (has_capacity or arch.positions < self.max_length))
+        can_pack = not decoder_spec(model.architecture).depends_on_packing(self.max_length)
+        self._data = changed(job.config.data, packing=can_pack)
 
     @property
     def eot_token_id(self) -> int:

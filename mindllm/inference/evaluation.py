@@ -1,5 +1,6 @@
 """Forward graphs in any layout: the held-out loss, and the scores of tokens and samples."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,6 +21,8 @@ from mindllm.runtime.parameters import compile_graph
 from mindllm.runtime.world import World
 from mindllm.spec.decoder import DecoderSpec
 from mindllm.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _HELD_OUT_LOSS = CrossEntropyOnly()
 
@@ -111,5 +114,10 @@ class Evaluator:
         if (task := task_of(rows, self._config, tokenizer)) is None:
             self.cells()
             return lambda: {"loss": self(rows)}
+        if self._config.data.packing and self._spec.depends_on_packing(self._ctx.seq_length):
+            logger.warning(
+                "This model's expert capacity or dynamic RoPE acts on a whole row, so each sample's score depends on "
+                "those packed beside it. To score each alone, set data.packing=false."
+            )
         self.cells(objective := TokenScores(self._ctx.micro_batches, task.options))
         return lambda: task.score(self.row_scores(rows, 0, objective))

@@ -24,7 +24,7 @@ from mindllm.errors import RunError
 from mindllm.heartbeat import Attempt, Heartbeat
 from mindllm.launch.cluster import Cluster
 from mindllm.launch.monitor import SCHEDULER, NodeReport, Outcome, who
-from mindllm.training.signals import SAVED
+from mindllm.training.signals import SAVED, handling_stops
 
 logger = logging.getLogger(__name__)
 
@@ -215,19 +215,14 @@ def _forwarding_signals(running: dict[str, int], asked: threading.Event) -> Iter
     def ask_to_stop(*_: object) -> None:
         asked.set()
         logger.warning("Asking the workers to stop after this step. Interrupt again to kill them.")
-        for number in previous:
+        for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
         for name, pid in running.items():
             if name != SCHEDULER:
                 os.kill(pid, signal.SIGTERM)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, ask_to_stop) for number in numbers}
-    try:
+    with handling_stops(ask_to_stop):
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _log_tail(log: Path) -> str:

@@ -144,6 +144,12 @@ class DecoderSpec:
     def is_in_adapter(self, param: ParamSpec) -> bool:
         return param.is_adapter or param.name in self.modules_to_save
 
+    def depends_on_packing(self, seq_length: int) -> bool:
+        """An expert's capacity and dynamic RoPE act on a whole row, so a sample's neighbours move its logits."""
+        rope = self.blocks[0].attention.rope
+        is_stretched = rope is not None and rope.is_dynamic and rope.positions < seq_length
+        return is_stretched or any(isinstance(block.mlp, MoESpec) for block in self.blocks)
+
     @property
     def named_blocks(self) -> list[tuple[str, BlockSpec]]:
         return [(f"layers.{index}.", block) for index, block in enumerate(self.blocks)]

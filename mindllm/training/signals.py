@@ -51,12 +51,19 @@ def stop_requests(has_peers: bool = False) -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         request.received = signal.Signals(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    if guard and previous:
-        guard()
-    try:
+    with handling_stops(note) as numbers:
+        if guard and numbers:
+            guard()
         yield request
+
+
+@contextmanager
+def handling_stops(handle: Callable[[int, object], None]) -> Iterator[tuple[signal.Signals, ...]]:
+    """Gives the signals that it has taken: Ctrl-C and SIGTERM, or none off the main thread."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield numbers
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

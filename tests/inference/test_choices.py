@@ -84,6 +84,19 @@ def test_questions_have_no_replies_to_generate_and_no_answer_takes_the_place_of_
         mindllm.evaluate(job, [f"data.eval=[{job.data.eval[1].path}, {again}]"])
 
 
+def test_it_warns_where_packing_moves_a_questions_score(job, caplog):
+    dynamic = [
+        "model.rope_scaling={kind: dynamic, factor: 8}",
+        "model.positions=64",
+        f"data.eval={job.data.eval[0].path}",
+    ]
+    losses = []
+    for packing in (False, True):
+        losses.append(mindllm.evaluate(job, [*dynamic, f"data.packing={packing}"])["loss"])
+        assert ("set data.packing=false" in caplog.text) == packing
+    assert losses[0] != pytest.approx(losses[1], abs=1e-5)
+
+
 def write_tasks(folder, greedy):
     """MMLU's task for each subject, and one of each other kind. `greedy` is a prompt and its likeliest next text."""
 
