@@ -82,7 +82,7 @@ def _overflow(world: World) -> Iterator[Finding]:
         if register is None:
             return not np.isfinite(result().asnumpy()).all()
         register.reset()
-        return bool(register(result()))
+        return bool(register.construct(result()))  # Compiled alone, it would be split over the ranks.
 
     large = Tensor(np.full(_WIDTH * world.size, 6e4, np.float16))
     # The step sums the ranks' flags, so one that sees it is enough.
