@@ -81,7 +81,7 @@ def test_pretraining_is_killed_resumed_and_exported(installed, tmp_path, read_me
 def test_the_fine_tuned_model_is_the_same_in_transformers(installed, tmp_path, read_metrics, torch_python):
     from tests.checkpoint.test_references import assert_transformers_agrees
 
-    follow(PARTS[FINE_TUNE], tmp_path, installed)
+    assert '"model": "output/smollm2_dpo"' in follow(PARTS[FINE_TUNE], tmp_path, installed)
     run = tmp_path / "output/smollm2_lora"
     assert read_metrics(run)[-1]["eval_loss"] < 0.1
     tuned = read_metrics(tmp_path / "output/smollm2_dpo")

@@ -64,9 +64,12 @@ class Job:
         if model.weights and stored is None:
             absent = f"the weights {model.weights} are not on this machine yet"
             if not (model.family and (model.size or model.layers)):
-                remedy = "Add model.family and model.size, such as baichuan2 and 7b"
+                remedy = "Fetch them, as `show` does, or add model.family and model.size"
                 return None, [f"{absent}, so their shape is unknown. {remedy}"]
             notes.append(absent)
+        adapter = self.config.lora and self.config.lora.weights
+        if adapter and not storage.local_path(adapter).exists():
+            notes.append(f"the adapter {adapter}, in lora.weights, is not on this machine yet")
         vocab = None if model.weights else tokenizer.train_vocab
         if data.tokenizer_is_here(self.config):
             vocab = self._tokenizer(stored, None).vocab_size
@@ -122,6 +125,8 @@ class Job:
             cause = f"{self.config.output_dir} holds no checkpoint. Train first, or name weights here."
             raise UserError(self.origins.describe("model.weights", cause))
         named = None if newest else model.weights
+        if not newest and self.config.data.train:
+            logger.warning("%s holds no checkpoint, so this is the model before that run.", self.config.output_dir)
         logger.info("Using the weights in %s", named or storage.address(weights.folder))
         return checkpoint.adapt(weights, model) if newest else weights
 

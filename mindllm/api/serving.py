@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from mindllm import console, launch
 from mindllm.api.inference import engine_of, inference_job, prompter_of
 from mindllm.api.job import ConfigSource
+from mindllm.checkpoint import history
+from mindllm.config import Config
 from mindllm.errors import UserError
 from mindllm.result import Result
 from mindllm.serving.completions import ServedModel
@@ -37,7 +39,7 @@ def serve(config: ConfigSource, overrides: Sequence[str] = (), *, host: str = "1
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             logger.warning("Whoever can reach %s can use this server. Set %s to ask for a key.", host, API_KEY)
         model = job.open_newest()
-        arch, name = model.architecture, job.config.model.weights or job.config.output_dir
+        arch, name = model.architecture, _name(job.config)
         context = min(settings.max_length or _CONTEXT, arch.context)
         plain, chat = (prompter_of(job, model, chat=is_chat) for is_chat in (False, True))
         generator = engine_of(job, model).generator(settings.batch, context)
@@ -58,3 +60,10 @@ def _bound(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
+
+
+def _name(config: Config) -> str:
+    """A tuned model does not go by its base's name."""
+    if history.complete_folders(config.output_dir):
+        return config.output_dir
+    return (config.lora and config.lora.weights) or config.model.weights or config.output_dir

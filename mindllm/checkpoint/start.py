@@ -134,7 +134,8 @@ def open_start(config: Config, newest: Weights | None = None) -> Weights | None:
     else:
         return None
     if found := weights.architecture.lora:
-        logger.info("The adapter has rank %d and alpha %g, on %s.", found.rank, found.alpha, ", ".join(found.targets))
+        shape = f"rank {found.rank} and alpha {found.alpha:g}, on {', '.join(found.targets)}"
+        logger.info("The adapter in %s has %s.", lora.weights or model.weights, shape)
     return adapt(weights, model)
 
 

@@ -51,7 +51,8 @@ def read_file(path: Path) -> Document:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"{name}: cannot read the config file: {error.strerror}.") from None
+        remedy = " Outside a checkout, `mindllm init` writes the recipes." if name.startswith("configs/") else ""
+        raise UserError(f"{name}: cannot read the config file: {error.strerror}.{remedy}") from None
     if len(content) > MAX_BYTES:
         raise UserError(f"{name}: a config file may hold at most {MAX_BYTES:,} bytes. Is this a data file?")
     reader = _Reader(name, numbered=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from mindllm.config.cluster import ParallelConfig
 from mindllm.config.schema import Config
 from mindllm.mesh import Mesh
-from mindllm.planning.chips import Chip, chip_named, known_chips
+from mindllm.planning.chips import Chip, chip_named, unknown_chip
 from mindllm.planning.kernels import execution
 from mindllm.spec.architecture import Architecture
 from mindllm.spec.decoder import decoder_spec, logical_tensors
@@ -212,7 +212,7 @@ def _device(config: Config) -> Iterator[Issue]:
     if not is_partitionable(parallel.cards) and (config.device == "ascend" or parallel.cards > parallel.dp):
         yield "parallel", card_count_issue(parallel)
     if chip is None:
-        yield "chip", f"unknown chip {config.chip!r}; choose {_listed(known_chips())}"
+        yield "chip", unknown_chip(config.chip)
     elif config.train.precision == "bf16":  # A CPU has none either, so this holds wherever the job runs.
         yield from check_chip(config, chip, trains=False)
     if config.train.mode == "pynative" and config.parallel.cards > 1:

@@ -96,7 +96,11 @@ def known_chips() -> dict[str, Chip]:
 def find_chip(name: str) -> Chip:
     if chip := chip_named(name):
         return chip
-    raise UserError(f"unknown chip {name!r}; choose one of {', '.join(known_chips())}")
+    raise UserError(f"{unknown_chip(name)}.")
+
+
+def unknown_chip(name: str) -> str:
+    return f"unknown chip {name!r}; choose one of {', '.join(known_chips())}. `npu-smi info` says which 910B a card is"
 
 
 def chip_named(name: str) -> Chip | None:

@@ -61,7 +61,9 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
             "fp16 or bf16": run.precision != "fp32",
             "a head size that is a multiple of 16, up to 512": size % 16 == value_size % 16 == 0 and size <= 512,
             "values that are no wider than keys": value_size <= size,
-            "no ALiBi under a sliding window": not (attention.alibi and attention.slides_within(run.seq_length)),
+            "a model without ALiBi, or without a sliding window": not (
+                attention.alibi and attention.slides_within(run.seq_length)
+            ),
             "at most 256 heads a card": heads <= 256,
             "at most 2,048 rows a micro-batch": run.micro_batch_size <= 2048,
             "at most 524,288 tokens a row": run.seq_length <= 512 * 1024,
@@ -72,7 +74,7 @@ def choose_kernels(run: Execution, arch: Architecture, chip: Chip | None, allowe
     has_flash = allowed.flash_attention and not chip.first_generation and all(limits["flash_attention"].values())
     if has_flash and run.isolates_samples and run.mask == "segments":
         limits["varlen_attention"] = {
-            "no ALiBi": not attention.alibi,
+            "a model without ALiBi": not attention.alibi,
             "at most 1,048,576 tokens a micro-batch": run.micro_batch_size * run.seq_length <= 2**20,
         }
     if arch.norm == "rms":

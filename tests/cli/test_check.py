@@ -7,6 +7,7 @@ import pytest
 
 import mindllm
 from mindllm import storage
+from mindllm.api.job import Job
 from mindllm.cli import main
 from mindllm.formats.hubs import cached_config
 from tests.fuzzing import capped
@@ -150,6 +151,24 @@ def test_a_mistake_in_the_model_block_has_its_line(run):
 def test_there_is_nothing_to_predict_with_before_training(run):
     err = run("model: {family: cpm, size: small}", "predict", "--prompt", "a", code=2).err
     assert "holds no checkpoint. Train first" in err
+
+
+def test_a_missing_adapter_is_noted(tiny_recipe, tmp_path):
+    (note,) = mindllm.check(tiny_recipe, [f"lora.weights={tmp_path}/typo"])["notes"]
+    assert note.startswith(f"the adapter {tmp_path}/typo, in lora.weights, is not")
+
+
+def test_a_recipe_that_is_named_as_in_a_checkout_points_to_init(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(mindllm.UserError, match="`mindllm init` writes the recipes"):
+        mindllm.check("configs/baichuan2/quickstart.yaml")
+
+
+def test_weights_from_before_the_run_come_with_a_warning(chat_model, tmp_path, caplog):
+    config = mindllm.Config(output_dir=str(tmp_path), model={"weights": str(chat_model)})
+    for overrides in ([], ["data.train=train.jsonl"]):
+        Job.load(config, overrides).newest_weights()
+        assert ("so this is the model before that run" in caplog.text) == bool(overrides)
 
 
 def test_a_flag_in_place_of_an_override_is_explained(capsys):

@@ -24,7 +24,8 @@ def evaluation_result(sources: dict[str, Scores], **fields: Any) -> Result:
     if len(sources) > 1:
         total = _with_perplexity(_mean([it for it in sources.values() if "perplexity" in it], "loss", "tokens"))
         total |= _mean(list(sources.values()), "accuracy", "questions")
-    shown = sources | {"All sources": total} if len(sources) > 1 and total else sources
+    heading = "All sources" + " but the pairs" * any("pairs" in scores for scores in sources.values())
+    shown = sources | {heading: total} if len(sources) > 1 and total else sources
     lines = (line for name, scores in shown.items() for line in _lines(name, scores | fields))
     return Result("\n".join(lines), **total, sources=sources, **fields)
 
