@@ -54,10 +54,8 @@ def _results(world: World) -> Iterator[Finding]:
     """On whole numbers, which no order of adding rounds."""
     size, rank = world.size, world.rank
     sent = np.random.default_rng(0).integers(100, size=(size, size, _WIDTH)).astype(np.float32)  # by sender and part
-    own, lengths = (
-        Tensor(sent[rank]),
-        np.add.outer(range(size), 2 * np.arange(size)) % _WIDTH,
-    )  # The first part is empty.
+    own = Tensor(sent[rank])
+    lengths = np.add.outer(range(size), 2 * np.arange(size)) % _WIDTH  # The first part is empty.
     ragged = np.concatenate([part[:length] for part, length in zip(sent[rank], lengths[rank], strict=True)])
     results = {
         "AllReduce": (ops.AllReduce()(own), sent.sum(0)),

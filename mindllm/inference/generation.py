@@ -153,10 +153,8 @@ class Generator:
         # A piece that would pass it starts sooner, and reads some tokens again.
         starts = np.array([min(len(self._cached[slot]), self.context - width) for slot in slots], np.int32)
         ids, (last, ends) = np.zeros((len(slots), width), np.int32), np.zeros((2, len(slots)), np.int32)
-        lengths, rows = (
-            np.full_like(starts, width),
-            {slot: row for row, slot in enumerate(slots) if slot in self._requests},
-        )
+        lengths = np.full_like(starts, width)
+        rows = {slot: row for row, slot in enumerate(slots) if slot in self._requests}
         for slot, row in rows.items():
             tokens, start = self._requests[slot].tokens, starts[row]
             self._cached[slot][start:] = fed = tokens[start : start + width]
