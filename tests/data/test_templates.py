@@ -78,7 +78,12 @@ def check_reply(chat, asked, expected):
     """Gives the kind of case, and the sample of a conversation in which only the last reply is trained."""
     tokenizer, prompt, whole = chat.tokenizer, expected["prompt"], expected["whole"]
     context = [turn._replace(trained=False) for turn in asked.turns[:-1]]
-    assert chat.prompt(asked._replace(turns=context)) == prompt["ids"]
+    question = asked._replace(turns=context)
+    if asked.tools and "Finds it." not in prompt["text"]:  # transformers drops the tool without a word
+        with pytest.raises(BadRecord, match="leaves out the definition of a tool"):
+            chat.prompt(question)
+        question = question._replace(tools=())
+    assert chat.prompt(question) == prompt["ids"]
     [sample] = chat.encode(asked._replace(turns=[*context, asked.turns[-1]]))
     start, count = shared(sample.tokens, prompt["ids"]), len(targets(sample))
     assert sample.labels[start : start + count] == targets(sample), "The targets do not follow the prompt."
