@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from mindllm.config.schema import Config
-from mindllm.spec.execution import Kernels
+from mindllm.spec.execution import Execution
 
 _FORWARD_AND_BACKWARD = 3
 
@@ -21,15 +21,16 @@ def configure_overlap(config: Config) -> None:
         ms.set_context(exec_order="dfs")
 
 
-def overlap_backward_pass(kernels: Kernels, has_tied_replica: bool) -> None:
+def overlap_backward_pass(run: Execution, has_tied_replica: bool) -> None:
     """Each switch is off where it would make a cycle of the graph, and where no virtual card can show that it won't."""
     import mindspore as ms
 
     is_unfused = ms.get_context("jit_level") == "O0"
+    is_last_empty = run.has_accumulators and run.micro_batches == 1  # as `AccumulatingOnce` makes it
     _switch(
-        grad_matmul_communication_overlap=kernels.overlap_wgrad,
+        grad_matmul_communication_overlap=run.kernels.overlap_wgrad,
         # Gradients are reduced during the last micro-batch. But the sum over a tied table's replicas waits for them.
-        grad_computation_allreduce_overlap=is_unfused and not has_tied_replica,
+        grad_computation_allreduce_overlap=is_unfused and not (has_tied_replica or is_last_empty),
     )
 
 

@@ -109,7 +109,7 @@ class PartitionerContext(BuildContext):
         return wrapper(model if self._shares_a_small_cell else _CompiledOnce(model), self.micro_batches)
 
     def gradients(self, model: nn.Cell, shards: list[Shard]) -> nn.Cell:
-        overlap_backward_pass(self.kernels, any(len(shard.embedding_group) > 1 for shard in shards))
+        overlap_backward_pass(self, any(len(shard.embedding_group) > 1 for shard in shards))
         weights = ms.ParameterTuple(weight for weight in self.parameters.values() if weight.requires_grad)
         is_sharded = self.mesh.shards_optimizer
         return PartitionedGradients(self.over_micro_batches(model), weights, shards, self.has_accumulators, is_sharded)
