@@ -24,7 +24,7 @@ from mindllm.errors import RunError
 from mindllm.heartbeat import Attempt, Heartbeat
 from mindllm.launch.cluster import Cluster
 from mindllm.launch.monitor import SCHEDULER, NodeReport, Outcome, who
-from mindllm.training.signals import SAVED, handling_stops
+from mindllm.training.signals import SAVED, STOP_SIGNALS, handling_stops
 
 logger = logging.getLogger(__name__)
 
@@ -215,7 +215,7 @@ def _forwarding_signals(running: dict[str, int], asked: threading.Event) -> Iter
     def ask_to_stop(*_: object) -> None:
         asked.set()
         logger.warning("Asking the workers to stop after this step. Interrupt again to kill them.")
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.default_int_handler)
         for name, pid in running.items():
             if name != SCHEDULER:

@@ -20,6 +20,7 @@ from mindllm.errors import RunError
 
 logger = logging.getLogger(__name__)
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SAVED = "stopped by a signal, and saved"  # By these words in a log, the launcher knows an orderly stop.
 
 
@@ -60,7 +61,7 @@ def stop_requests(has_peers: bool = False) -> Iterator[StopRequest]:
 @contextmanager
 def handling_stops(handle: Callable[[int, object], None]) -> Iterator[tuple[signal.Signals, ...]]:
     """Gives the signals that it has taken: Ctrl-C and SIGTERM, or none off the main thread."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield numbers
