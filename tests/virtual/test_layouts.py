@@ -61,7 +61,9 @@ def test_each_family_and_each_kind_of_parallelism(settings, monkeypatch, tmp_pat
     result = launch_and_compare(*toy(settings))
     print(f"\n{result.largest}")
     assert result.failure is None
-    assert min(result.largest.values()) > 0
+    assert result.largest.keys() == {"loss", "gradient norm", "held-out loss", "tensor"}
+    # No run is compared with itself. Norms cannot show that: in fp32 they differ in their last bit, or not at all.
+    assert all(difference > 0 for kind, difference in result.largest.items() if kind != "gradient norm")
     assert_no_races(tmp_path)
 
 
