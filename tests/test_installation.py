@@ -10,19 +10,26 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.results import assert_as_promised
+
 ROOT = Path(__file__).parents[1]
 WHOLE_JOB = ROOT / "tests/whole_job.py"
 UV = [sys.executable, "-m", "uv"]
 VERSION = "from importlib.metadata import version; print(version('mindspore'))"
 
 
-def run(*command, cwd, code=0, **variables):
+def completed(*command, cwd, code=0, **variables):
     environment = {
         name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTEST_ADDOPTS")
     } | variables
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == code, done.stdout + done.stderr
-    return done.stderr if code == 2 else done.stdout
+    return done
+
+
+def run(*command, **options):
+    done = completed(*command, **options)
+    return done.stderr if done.returncode == 2 else done.stdout
 
 
 class Environment:
@@ -90,6 +97,24 @@ def test_an_installed_copy_trains(source, sources, environment, tiny_recipe):
     assert trained["step"] == 6 and (folder / trained["checkpoint"] / "manifest.json").is_file()
     mindllm("report", "output")
     assert "Training loss" in (folder / "report.html").read_text()
+
+
+@pytest.mark.prove
+@pytest.mark.parametrize("on_cards", [False, True], ids=["CPU", "virtual cards"])
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_the_quick_start_beats_the_unigram_entropy_and_rehearses(source, on_cards, sources, environment):
+    environment.create()
+    environment.borrow_dependencies()
+    environment.pip_install("--no-deps", "--ignore-installed", sources[source])
+    command = ["mindllm", "virtual", "--"] * on_cards + ["mindllm", "quickstart", "--json"]
+    path = f"{environment.interpreter.parent}{os.pathsep}{os.defpath}"
+    done = completed(*command, cwd=environment.folder, PATH=path)
+    result = json.loads(done.stdout)
+    assert_as_promised("quickstart", result)
+    assert ("Ascend 910B2: memory pool" in done.stderr) == on_cards
+    assert "Replaying" in done.stderr and "Resuming on 4 virtual cards" in done.stderr
+    assert result["passed"] and result["eval_loss"] < result["unigram_entropy"] - 1
+    assert "Held-out loss" in (environment.folder / result["report"]).read_text()
 
 
 @pytest.mark.ci

@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 import mindllm
-from tests.api.results import assert_as_promised
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -49,19 +48,3 @@ def test_a_wrong_name_writes_nothing(tmp_path, name, message):
     with pytest.raises(mindllm.UserError, match=message):
         mindllm.init(name, out="run.yaml")
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.prove
-def test_the_quick_start_beats_the_unigram_entropy_and_rehearses(cli, tmp_path):
-    done = cli("quickstart", "--json")
-    result = done.json
-    assert_as_promised("quickstart", result)
-    assert "Replaying" in done.stderr and "Resuming on 4 virtual cards" in done.stderr
-    assert result["passed"] and result["eval_loss"] < result["unigram_entropy"] - 1
-    assert "Held-out loss" in (tmp_path / result["report"]).read_text()
-
-
-@pytest.mark.prove
-def test_the_quick_start_passes_on_virtual_cards(cli):
-    done = cli("virtual", "--", "mindllm", "quickstart", "--json")
-    assert done.json["passed"] and "Ascend 910B2: memory pool" in done.stderr
