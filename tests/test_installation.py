@@ -50,6 +50,12 @@ class Environment:
         run(*pip, "install", "--no-compile", *arguments, cwd=self.folder)
         assert self.python("-c", "import mindllm; print(mindllm.__file__)").startswith(str(self.packages))
 
+    def create_with_only(self, source):
+        """Quick, since the dependencies are borrowed."""
+        self.create()
+        self.borrow_dependencies()
+        self.pip_install("--no-deps", "--ignore-installed", source)
+
     def preinstall(self, *arguments):
         run(*UV, "pip", "install", "--python", self.interpreter, *arguments, cwd=self.folder)
 
@@ -80,12 +86,11 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("source", ["wheel", "source archive", "git URL"])
 def test_an_installed_copy_trains(source, sources, environment, tiny_recipe):
     """The wheel gets the dependencies that pip chooses today. The others, which have the same metadata, borrow ours."""
-    environment.create()
     if source == "wheel":
+        environment.create()
         environment.pip_install(sources[source])
     else:
-        environment.borrow_dependencies()
-        environment.pip_install("--no-deps", "--ignore-installed", sources[source])
+        environment.create_with_only(sources[source])
     mindllm, folder = environment.mindllm, environment.folder
 
     recipes = json.loads(mindllm("init", "--json"))["recipes"]
@@ -103,9 +108,7 @@ def test_an_installed_copy_trains(source, sources, environment, tiny_recipe):
 @pytest.mark.parametrize("on_cards", [False, True], ids=["CPU", "virtual cards"])
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
 def test_the_quick_start_beats_the_unigram_entropy_and_rehearses(source, on_cards, sources, environment):
-    environment.create()
-    environment.borrow_dependencies()
-    environment.pip_install("--no-deps", "--ignore-installed", sources[source])
+    environment.create_with_only(sources[source])
     command = ["mindllm", "virtual", "--"] * on_cards + ["mindllm", "quickstart", "--json"]
     path = f"{environment.interpreter.parent}{os.pathsep}{os.defpath}"
     done = completed(*command, cwd=environment.folder, PATH=path)

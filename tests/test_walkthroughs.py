@@ -46,9 +46,7 @@ def follow(text, folder, programs, **variables):
 def installed(tmp_path_factory):
     """The programs of an installed copy, which cannot reach the checkout."""
     environment = Environment(tmp_path_factory.mktemp("installed"))
-    environment.create()
-    environment.borrow_dependencies()
-    environment.pip_install("--no-deps", "--ignore-installed", f"git+{ROOT.as_uri()}")
+    environment.create_with_only(f"git+{ROOT.as_uri()}")
     return environment.interpreter.parent
 
 
