@@ -14,7 +14,9 @@ from mindllm import console, heartbeat
 from mindllm.cli.arguments import parse
 from mindllm.errors import RunError, UserError
 from mindllm.result import Result, finite
-from mindllm.training.signals import Stopped
+from mindllm.training.signals import Stopped, relay_ctrl_c
+
+relay_ctrl_c()  # Here, because every entry point imports this package before anything that starts a thread.
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ native handler learns who sent a signal, and only a native one runs while the ra
 
 import ctypes
 import logging
+import os
 import signal
 import subprocess
 import tempfile
@@ -35,6 +36,22 @@ class Stopped(RunError):
     def __init__(self, request: StopRequest, checkpoint: str) -> None:
         self.exit_code = 128 + (request.received or signal.SIGTERM)
         super().__init__(f"{SAVED} {checkpoint}. Run the same command to continue.")
+
+
+def relay_ctrl_c() -> None:
+    """In a rank, turn Ctrl-C into SIGTERM before MindSpore does, as MindSpore's SIGTERM can pass for a lost peer's.
+
+    Every thread must block SIGINT, so this does nothing once there is a second one, as after importing NumPy.
+    """
+    if os.environ.get("MS_ROLE") != "MS_WORKER" or len(os.listdir("/proc/self/task")) > 1:
+        return
+
+    def relay(main: int) -> None:
+        while signal.sigwait([signal.SIGINT]):
+            signal.pthread_kill(main, signal.SIGTERM)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    threading.Thread(target=relay, args=[threading.get_ident()], daemon=True).start()
 
 
 @contextmanager
@@ -71,6 +88,7 @@ def handling_stops(handle: Callable[[int, object], None]) -> Iterator[tuple[sign
 
 
 _SOURCE = r"""
+#include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -78,13 +96,20 @@ static const char message[] =
     "\nerror: this rank lost a peer or msrun's scheduler, so MindSpore ended it. The cause is in the log of the "
     "process that ended first. Run the same command to continue from the newest checkpoint.\n";
 static struct sigaction python;
+static pthread_t main_thread;
+static bool is_relayed;
 
-static void handle(int number, siginfo_t *info, void *) {
-  // MindSpore's handler of Ctrl-C sends the same signal. That one interrupts the handler, where SIGINT is blocked,
-  // unless another thread takes it first. Nothing tells it from a lost peer's then.
+static bool blocks_ctrl_c() {
   sigset_t blocked;
   pthread_sigmask(SIG_BLOCK, 0, &blocked);
-  if (info->si_pid == getpid() && !sigismember(&blocked, SIGINT)) {
+  return sigismember(&blocked, SIGINT);
+}
+
+static void handle(int number, siginfo_t *info, void *) {
+  // Without the relay, MindSpore's handler of Ctrl-C sends the same signal. That one interrupts the handler, where
+  // SIGINT is blocked, unless another thread takes it first. Nothing tells it from a lost peer's then.
+  bool is_ctrl_c = !is_relayed && pthread_equal(pthread_self(), main_thread) && blocks_ctrl_c();
+  if (info->si_code == SI_USER && info->si_pid == getpid() && !is_ctrl_c) {  // The relay's is SI_TKILL.
     write(STDERR_FILENO, message, sizeof message - 1);
     _exit(1);
   }
@@ -92,6 +117,8 @@ static void handle(int number, siginfo_t *info, void *) {
 }
 
 extern "C" void install() {
+  main_thread = pthread_self();
+  is_relayed = blocks_ctrl_c();
   sigaction(SIGTERM, 0, &python);
   struct sigaction ours = python;
   ours.sa_sigaction = handle;

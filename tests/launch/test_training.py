@@ -148,8 +148,7 @@ def test_a_signal_from_outside_saves_and_stops(settings, tmp_path, free_port, re
     with start_launch(*settings, "train.steps=1000000", f"--master-port={free_port}") as launcher:
         wait_for(tmp_path / "out/metrics.jsonl", launcher)
         children = psutil.Process(launcher.pid).children()
-        if how == "SIGINT to a rank":  # not in the first steps, whose new threads can take the signal
-            wait_until(lambda: (tmp_path / "out/metrics.jsonl").read_text().count("\n") > 3)
+        if how == "SIGINT to a rank":
             next(child for child in children if child.environ().get("RANK_ID") == "1").send_signal(signal.SIGINT)
         else:
             next(child for child in children if child.environ()["MS_ROLE"] == "MS_SCHED").terminate()

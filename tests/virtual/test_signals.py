@@ -1,5 +1,6 @@
 """Signals and lost processes in a job of two virtual cards, through MindSpore's Ascend runtime and real msrun."""
 
+import re
 import signal
 import subprocess
 import time
@@ -10,7 +11,6 @@ import psutil
 import pytest
 
 from mindllm.checkpoint import latest_checkpoint
-from tests.launch.test_supervisor import wait_until
 from tests.virtual.kit import MINDLLM
 
 pytestmark = pytest.mark.prove
@@ -51,13 +51,19 @@ def name_of(process):
     return "scheduler" if process.environ()["MS_ROLE"] == "MS_SCHED" else int(process.environ()["RANK_ID"])
 
 
+def blocks_ctrl_c(status):
+    try:
+        return int(re.search(r"SigBlk:\s*(\w+)", status.read_text())[1], 16) >> (signal.SIGINT - 1) & 1
+    except (FileNotFoundError, ProcessLookupError):  # The thread has ended.
+        return True
+
+
 @pytest.mark.parametrize(("target", "number"), [("launcher", signal.SIGTERM), (1, signal.SIGINT)])
 def test_a_signal_from_outside_saves_and_stops(training, tmp_path, free_port, read_metrics, target, number):
     with training(*MINDLLM, "launch", f"--master-port={free_port}") as (launcher, processes):
         assert [TIMEOUTS.items() <= process.environ().items() for process in processes.values()] == [True] * 3
-        wait_until(
-            lambda: (tmp_path / "out/metrics.jsonl").read_text().count("\n") > 3
-        )  # New threads can take a signal.
+        threads = [Path(f"/proc/{processes[1].pid}/task/{thread.id}/status") for thread in processes[1].threads()]
+        assert sum(not blocks_ctrl_c(status) for status in threads) == 1  # the relay, while it waits
         processes.get(target, launcher).send_signal(number)
         assert launcher.wait(120) in (143, 128 + number)
     assert "the workers were stopped by a signal" in (tmp_path / "job.log").read_text()

@@ -6,6 +6,7 @@ The shards depend on the files and the settings, and not on the cores, so every 
 import gc
 import math
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], most
     if workers < 2:
         yield from map(function, items)
         return
+    # Starting a worker unblocks SIGINT, which a rank keeps from MindSpore.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, []) if sys.platform != "win32" else None
     pool = loky.ProcessPoolExecutor(workers, initializer=_start, initargs=(function,), timeout=_IDLE_SECONDS)
     pending: deque[Any] = deque()
     try:
@@ -102,6 +105,8 @@ def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], most
             pending.popleft()
     finally:
         pool.shutdown(kill_workers=bool(pending))
+        if blocked:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _start(function: Callable[[Any], Any]) -> None:
