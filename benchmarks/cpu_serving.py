@@ -2,6 +2,7 @@
 
 python benchmarks/cpu_serving.py
 python benchmarks/cpu_serving.py mixed --rounds 1
+python benchmarks/cpu_serving.py mixed --profile
 """
 
 import argparse
@@ -10,9 +11,10 @@ import operator
 import statistics
 import sys
 import tempfile
+from contextlib import contextmanager
 
 import numpy as np
-from harness import SMOLLM2, ours, print_table, take_turns, transformers, verdict
+from harness import SMOLLM2, ours, print_profile, print_table, take_turns, transformers, verdict
 
 CLIENTS = 16
 # The requests of each client, the ranges of their prompts' and replies' tokens, and the target.
@@ -30,13 +32,18 @@ def requests(random, each, prompts, replies):
     return [[request() for _ in range(CLIENTS)] for _ in range(each)]
 
 
-def compare(name, rounds):
-    *load, target = LOADS[name]
-    random = np.random.default_rng(0)
+@contextmanager
+def workload(name, rounds):
+    load, random = LOADS[name][:-1], np.random.default_rng(0)
     with tempfile.NamedTemporaryFile("w") as file:  # too long for a command line
         json.dump([requests(random, *it) for it in [_WARM_UP, *[load] * rounds]], file)
         file.flush()
-        work = {"weights": SMOLLM2, "rounds": file.name}
+        yield {"weights": SMOLLM2, "rounds": file.name}
+
+
+def compare(name, rounds):
+    target = LOADS[name][-1]
+    with workload(name, rounds) as work:
         turns = take_turns({"ours": ours("answer", **work), "peer": transformers("answer", **work)}, 1 + rounds)
     own, peer = ([text for turn in side for text, _ in turn.result] for side in turns.values())
     if (differing := sum(map(operator.ne, own, peer))) > len(own) / 20:  # Rounding may break a tie the other way.
@@ -52,9 +59,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("load", nargs="?", choices=LOADS, help="default: both")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--profile", action="store_true", help="list our time in one round by operator instead")
     arguments = parser.parse_args()
-    rows = [compare(name, arguments.rounds) for name in ([arguments.load] if arguments.load else LOADS)]
-    print_table(("load", "mindllm, tokens/s", "transformers", "ratio", "replies that differ", "target"), rows)
+    names = [arguments.load] if arguments.load else LOADS
+    if arguments.profile:
+        for name in names:
+            with workload(name, 1) as work:
+                print_profile(ours("answer", **work))
+    else:
+        rows = [compare(name, arguments.rounds) for name in names]
+        print_table(("load", "mindllm, tokens/s", "transformers", "ratio", "replies that differ", "target"), rows)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def answer(weights, rounds):
 
 def profile(folder, of, **request):
     """One turn of a task, under MindSpore's profiler, after one that warms up."""
-    turns = {"train": train, "decode": decode}[of](**request)
+    turns = {"train": train, "decode": decode, "answer": answer}[of](**request)
     next(turns)
     next(turns)
     yield
