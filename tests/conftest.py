@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from tests.chat_model import write_chat_model
+from tests.ports import free_ports
 
 os.environ.setdefault("GLOG_v", "3")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,8 +56,7 @@ def mindformers_python():
 
 @pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    return free_ports(1)[0]
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from mindllm.launch.supervisor import WorkerFailed
 from mindllm.spec.params import STATE_KINDS
 from tests.checkpoint.toys import assert_identical, contents
 from tests.launch.test_supervisor import PROLOGUE
-from tests.storage.buckets import free_ports
+from tests.ports import free_ports
 from tests.training.test_resume import untimed
 
 JOB = ["parallel.dp=2", "train.steps=150", "checkpoint.every=10", "model.dropout=0.1", "train.hang_timeout=5"]

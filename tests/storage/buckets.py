@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import boto3
@@ -18,15 +18,11 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from mindllm.storage.clients import base, open_store, s3
+from tests.ports import free_ports
 
 KEY, SECRET = "TESTACCESSKEY", "test-secret-that-no-file-may-hold"
 WEED = os.environ.get("MINDLLM_WEED") or shutil.which("weed")
 LOOPBACK = "127.0.0.1"
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
 def seaweed(folder, port):

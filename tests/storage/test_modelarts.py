@@ -21,7 +21,8 @@ from mindllm.result import Result
 from mindllm.spec.params import STATE_KINDS
 from tests.checkpoint.toys import assert_identical, contents
 from tests.compat.kit import RECIPE
-from tests.storage.buckets import KEY, LOOPBACK, SECRET, free_ports
+from tests.ports import free_ports
+from tests.storage.buckets import KEY, LOOPBACK, SECRET
 
 BOOT = Path(__file__).parents[2] / "run/run_modelarts.py"
 SETTINGS = ["--parallel.dp=2", "--train.steps", "8", "checkpoint.every=2", "model.dropout=0.1", "--world_size=2"]

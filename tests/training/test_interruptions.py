@@ -2,7 +2,6 @@
 
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from mindllm.checkpoint import history, latest_checkpoint
 from mindllm.errors import UserError
 from mindllm.spec.params import STATE_KINDS
 from tests.checkpoint.toys import assert_identical, contents
+from tests.ports import free_ports
 from tests.training.test_resume import untimed
 
 SETTINGS = [
@@ -30,8 +30,7 @@ class Job:
 
     @contextmanager
     def started(self):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
+        (port,) = free_ports(1)
         command = ["train"] if self.workers == 1 else ["launch", f"--master-port={port}", f"parallel.dp={self.workers}"]
         command += [f"--config={self.recipe}", f"output_dir={self.folder}", *SETTINGS, *self.overrides]
         with self.log.open("w") as log:
