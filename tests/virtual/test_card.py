@@ -60,9 +60,23 @@ def test_an_operator_that_the_card_lacks_is_named(script):
     ],
 )
 def test_what_a_card_has_no_room_or_kernel_for(script, flags, source, message):
-    # After a failed set-up MindSpore leaves threads running, which now and then crash in its exit handlers.
-    ending = "import os, sys; sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))\n"
-    assert re.search(message, script(START + ending + source, flags=[flags], code=1).stderr)
+    assert re.search(message, script(START + source, flags=[flags], code=1).stderr)
+
+
+def test_a_thread_that_waits_for_callbacks_wakes_for_nothing_else(script):
+    """MindSpore leaves such threads running, and one that timed out while the process exits could crash it."""
+    source = """
+import ctypes, threading
+card, events = ctypes.CDLL("libascendcl.so"), []
+thread = threading.Thread(target=lambda: events.append(card.aclrtProcessReport(1)))  # a timeout of 1 ms
+thread.start()
+thread.join(0.2)
+callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: events.append("called"))
+card.aclrtLaunchCallback(callback, None, 0, None)
+thread.join()
+print(events)
+"""
+    assert script(source).stdout == "['called', 0]\n"
 
 
 @pytest.mark.ci

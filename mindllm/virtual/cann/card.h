@@ -15,7 +15,7 @@ using Dims = std::vector<int64_t>;
 using Lock = std::unique_lock<std::mutex>;
 
 // CANN's error codes.
-constexpr int kBadDevice = 107001, kTimeout = 107012, kNoMemory = 207001, kQueueEmpty = 207013, kFault = 507011;
+constexpr int kBadDevice = 107001, kNoMemory = 207001, kQueueEmpty = 207013, kFault = 507011;
 
 string setting(const char *name, const char *otherwise = "");
 

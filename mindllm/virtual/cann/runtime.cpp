@@ -145,10 +145,11 @@ int aclrtLaunchCallback(void (*callback)(void *), void *data, int blocks, Stream
   });
   return 0;
 }
-int aclrtProcessReport(int milliseconds) {
+// It never times out. MindSpore does not join the threads that call it, and after a timeout they read static objects,
+// which crashes a process whose exit has destroyed those.
+int aclrtProcessReport() {
   Lock lock(reports.mutex);
-  auto patience = std::chrono::milliseconds(milliseconds < 0 ? INT32_MAX : milliseconds);
-  if (!reports.changed.wait_for(lock, patience, [] { return !reports.callbacks.empty(); })) return kTimeout;
+  reports.changed.wait(lock, [] { return !reports.callbacks.empty(); });
   auto callback = std::move(reports.callbacks.front());
   reports.callbacks.pop_front();
   lock.unlock();
